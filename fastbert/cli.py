@@ -1,0 +1,78 @@
+"""Turns a command line into a command's settings, and its failures into one line.
+
+A command is a module of `fastbert.commands` with a `Settings` dataclass and `run(settings)`. It imports
+torch and transformers inside `run`, so that `--help` and a mistyped flag answer at once.
+"""
+
+import dataclasses
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn, get_args, get_origin
+
+from jsonargparse import ArgumentParser, set_parsing_settings
+
+from fastbert.errors import InputError
+
+COMMANDS = {
+    "prepare": "turn raw text into a corpus",
+    "sample": "show pre-training examples as the model receives them",
+    "pretrain": "pre-train BERT on a corpus",
+    "evaluate": "score a BERT on a corpus",
+}
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:  # type: ignore[override]
+        raise InputError(f"{' '.join(message.split())} (see `{self.prog} --help`)")
+
+
+def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
+    """A `list[str]` field takes several values, and is positional if its metadata says so."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = Parser(prog=program, description=settings_class.__doc__)
+    parser.add_argument("--config", action="config", help="A YAML file of these settings. Later flags override it.")
+    fields = dataclasses.fields(settings_class)
+    lists = [field for field in fields if get_origin(field.type) is list]
+    for field in lists:
+        options = {"type": get_args(field.type)[0], "nargs": "+", "help": field.metadata.get("help")}
+        if field.metadata.get("positional"):
+            parser.add_argument(field.name, **options)
+        elif field.default_factory is dataclasses.MISSING:
+            parser.add_argument(f"--{field.name}", required=True, **options)
+        else:
+            parser.add_argument(f"--{field.name}", default=field.default_factory(), **options)
+    parser.add_class_arguments(settings_class, as_group=False, skip={field.name for field in lists})
+    values = parser.parse_args(list(arguments))
+    return settings_class(**{field.name: values[field.name] for field in fields})
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    # The deepspeed launcher puts this flag first, and also sets LOCAL_RANK.
+    name, *flags = [word for word in arguments if not word.startswith("--local_rank=")] or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: fastbert COMMAND [--help]\n", *(f"  {n:10}{job}" for n, job in COMMANDS.items()), sep="\n")
+        return
+    if name not in COMMANDS:
+        raise InputError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
+    command = importlib.import_module(f"fastbert.commands.{name}")
+    command.run(parse(command.Settings, f"fastbert {name}", flags))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    log = logging.getLogger("fastbert")
+    log.handlers = [logging.StreamHandler()]
+    log.propagate = False
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        dispatch(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would fail again flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, OSError) as error:
+        print(f"fastbert: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def missing(reason):
+    """CI has the shared data and the hub, so a skip there would hide a fault."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        missing("needs ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """`hub(name)` returns the name of a model once its config is known to be reachable."""
+    from huggingface_hub import hf_hub_download
+
+    def reach(name):
+        try:
+            hf_hub_download(name, "config.json")
+        except OSError as error:
+            missing(f"needs {name} from the hub: {error}")
+        return name
+
+    return reach
