@@ -1,0 +1,101 @@
+"""A part is a few megabytes of paragraphs, tokenized by one worker into one file of the unfinished corpus."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import sentencex
+from tokenizers import Tokenizer
+
+from fastbert.data.files import write_whole
+from fastbert.data.lines import BREAK
+from fastbert.data.ragged import offsets
+from fastbert.data.words import WordFinder
+
+PART_CHARACTERS = 2_000_000
+SENTENCES_A_CALL = 512
+
+Task = tuple[Path, list[str]]
+
+
+def cut_into_parts(paragraphs: Iterable[str]) -> Iterator[list[str]]:
+    """A document may run on from one part into the next, so no document is too long for memory."""
+    part: list[str] = []
+    characters = 0
+    for paragraph in paragraphs:
+        part.append(paragraph)
+        characters += len(paragraph) + 1
+        if characters >= PART_CHARACTERS:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part
+
+
+@lru_cache(maxsize=1)
+def load_tools(definition: str) -> tuple[Tokenizer, WordFinder]:
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.encode_special_tokens = True  # A literal "[MASK]" stays text.
+    return tokenizer, WordFinder(tokenizer)
+
+
+def write_part(path: Path, paragraphs: list[str], definition: str) -> None:
+    tokenizer, words = load_tools(definition)
+    sentences: list[str] = []
+    first_sentences = []
+    for paragraph in paragraphs:
+        if paragraph == BREAK:
+            first_sentences.append(len(sentences))
+        else:
+            # The English rules also split at the full stops of Chinese and other scripts.
+            sentences += sentencex.segment("en", paragraph)
+    encoded = [
+        encoding.ids
+        for start in range(0, len(sentences), SENTENCES_A_CALL)
+        for encoding in tokenizer.encode_batch_fast(
+            sentences[start : start + SENTENCES_A_CALL], add_special_tokens=False
+        )
+    ]
+    edges = offsets(np.fromiter(map(len, encoded), np.int64))
+    ids = np.fromiter(chain.from_iterable(encoded), np.min_scalar_type(len(words.is_suffix)), edges[-1])
+    continues = np.packbits(words.continues_word(ids, edges))
+    with write_whole(path) as stream:
+        np.savez(stream, ids=ids, continues=continues, sentences=edges, documents=edges[first_sentences])
+
+
+def write_parts(tasks: Iterator[Task], definition: str, workers: int) -> None:
+    """Writes the parts on several processes, reading only a little ahead of them."""
+    ahead = list(islice(tasks, 2))
+    if len(ahead) < 2:
+        for path, paragraphs in ahead:
+            write_part(path, paragraphs, definition)
+        return
+    pending: deque[Future] = deque()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
+        for path, paragraphs in chain(ahead, tasks):
+            pending.append(pool.submit(write_part, path, paragraphs, definition))
+            if len(pending) > 2 * workers:
+                pending.popleft().result()
+        for future in pending:
+            future.result()
+
+
+def start_worker() -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def exit_with_parent() -> None:
+    """A pool's workers would otherwise wait for ever on a parent that was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
