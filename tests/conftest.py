@@ -16,6 +16,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from tests import interpreter
+
+        interpreter.patch()
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, monkeypatch):
+    """Runs a test on the references and on the kernels. Its tensors belong on `tests.DEVICE`."""
+    monkeypatch.setenv("FASTBERT_BACKEND", request.param)
+    return request.param
+
+
 def missing(reason):
     """CI has the shared data and the hub, so a skip there would hide a fault."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -1,0 +1,71 @@
+"""Device helpers for the attention kernels: which tile a program owns, and how tiles move."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def locate(longest, HEADS: tl.constexpr, BLOCK: tl.constexpr):
+    """Sequence, head and first row. A head's blocks are neighbours, so they share its keys in L2."""
+    blocks = tl.cdiv(tl.maximum(longest, 1), BLOCK)
+    program = tl.program_id(0)
+    return program // blocks // HEADS, program // blocks % HEADS, program % blocks * BLOCK
+
+
+@triton.jit
+def span(Bounds, sequence, sequences, tokens):
+    """Start and length. The slack rows after the last sequence count as one more."""
+    start = tl.minimum(tl.load(Bounds + sequence), tokens)
+    end = tl.load(Bounds + sequence + 1, mask=sequence < sequences, other=tokens)
+    return start.to(tl.int64), (tl.minimum(end, tokens) - start).to(tl.int32)
+
+
+@triton.jit
+def _addresses(Head, stride, first, length, ROWS: tl.constexpr, DIM: tl.constexpr):
+    WIDE: tl.constexpr = max(16, triton.next_power_of_2(DIM))
+    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDE)[None, :]
+    inside = rows < length - first
+    if WIDE != DIM:
+        inside = inside & (dims < DIM)
+    return Head + tl.cast(first, tl.int64) * stride + (rows * stride + dims), inside
+
+
+@triton.jit
+def load_tile(Head, stride, first, length, ROWS: tl.constexpr, DIM: tl.constexpr):
+    """Rows `first` onwards of one head of one sequence, padded with zeros to a power of two."""
+    at, inside = _addresses(Head, stride, first, length, ROWS, DIM)
+    return tl.load(at, mask=inside, other=0.0)
+
+
+@triton.jit
+def store_tile(Head, stride, first, length, tile, DIM: tl.constexpr):
+    at, inside = _addresses(Head, stride, first, length, tile.shape[0], DIM)
+    tl.store(at, tile.to(Head.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def fill_unattended(Head, stride, first, longest, length, is_slack, DIM: tl.constexpr, ROWS: tl.constexpr):
+    """Zeros for slack rows. NaN for a sequence beyond `max_seqlen`, which no launch covers."""
+    value = tl.where(is_slack, 0.0, float("nan"))
+    for block in range(first, length, tl.cdiv(tl.maximum(longest, 1), ROWS) * ROWS):
+        at, inside = _addresses(Head, stride, block, length, ROWS, DIM)
+        tl.store(at, value.to(Head.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def load_keep(Words, tokens, queries, live, first_key, keys, KEYS: tl.constexpr):
+    """Unpack the saved mask. `queries` and `keys` (0 to KEYS) broadcast to the tile, either way round."""
+    Words += tl.cast(first_key // 32, tl.int64) * tokens
+    bits = tl.load(Words + queries, mask=live, other=0)
+    for word in tl.static_range(1, KEYS // 32):
+        Words += tokens
+        bits = tl.where(keys >= 32 * word, tl.load(Words + queries, mask=live, other=0), bits)
+    return (bits & (1 << (keys % 32))) != 0
+
+
+@triton.jit
+def dropped(weights, keep, keep_scale):
+    # Given a literal zero, LLVM selects after the cast to 16 bits, at twice the instructions.
+    return tl.where(keep, weights, keep_scale * 0.0)

@@ -1,0 +1,68 @@
+"""Tile sizes and launches for layer norm. All tensors are contiguous and [rows, width]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastbert_kernels import dropout
+from fastbert_kernels.backend import ceil_div, launch, power_of_two
+from fastbert_kernels.layer_norm import kernels
+from fastbert_kernels.sums import column_sums
+
+MAX_WIDTH = 16_384
+# Four for each multiprocessor of an H100. A constant, so that sums do not depend on the card.
+BACKWARD_PROGRAMS = 528
+
+
+def row_tile(width: int) -> dict[str, int]:
+    """A program holds whole rows, at 16 values a thread where the width allows."""
+    if width > MAX_WIDTH:
+        raise ValueError(f"the layer norm kernel takes rows of up to {MAX_WIDTH} values, not {width}")
+    columns = max(32, power_of_two(width))
+    warps = min(32, max(4, columns // 512))
+    return {"WIDTH": int(width), "COLUMNS": columns, "ROWS": max(1, 2048 // columns), "num_warps": warps}
+
+
+def dropout_arguments(rate: float, seed: Tensor | None) -> tuple[Any, ...]:
+    threshold = dropout.threshold(rate)
+    return seed if threshold else None, threshold, dropout.keep_scale(rate)
+
+
+def new_saved(like: Tensor, count: int, training: bool) -> list[Tensor]:
+    """Room for the normalized rows and their inverse deviations; none when no backward will follow."""
+    count = count if training else 0
+    return [like.new_empty((count, like.shape[1])), like.new_empty(count, dtype=torch.float32)]
+
+
+def forward(
+    x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float,
+    rate: float, seed: Tensor | None, training: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The output, the normalized rows and their inverse deviations."""
+    count, width = x.shape
+    out = torch.empty_like(x, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
+    saved, tile = new_saved(out, count, training), row_tile(width)
+    tensors = (x, x_bias, residual, weight, bias, out, *(saved if training else (None, None)))
+    grid = (ceil_div(count, tile["ROWS"]),)
+    launch(kernels.layer_norm_forward_kernel, grid, *tensors, count, eps, *dropout_arguments(rate, seed), **tile)
+    return [out, *saved]
+
+
+def backward(
+    grad: Tensor, normalized: Tensor, inverse_std: Tensor, weight: Tensor, rate: float, seed: Tensor | None,
+    grad_x: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
+    """Fill `grad_x`, and return the gradients of the residual, the weight, the bias and x's bias.
+
+    With no `grad_x`, dropout came after the norm, as it does in the embeddings.
+    """
+    count, width = grad.shape
+    tile = row_tile(width)
+    programs = torch.sym_min(ceil_div(count, tile["ROWS"]), BACKWARD_PROGRAMS)
+    grad_sum = torch.empty_like(grad)
+    partials = grad.new_empty((3, programs, width), dtype=torch.float32)
+    arguments = (grad, normalized, inverse_std, weight, grad_sum, grad_x, partials, count)
+    options = {"DROP_AFTER_NORM": grad_x is None, **tile}
+    launch(kernels.layer_norm_backward_kernel, (programs,), *arguments, *dropout_arguments(rate, seed), **options)
+    return [grad_sum, *column_sums(partials, weight.dtype)]

@@ -1,0 +1,47 @@
+"""Holds a kernel to PyTorch's own error against float64."""
+
+import torch
+
+from fastbert_kernels import dropout
+from tests import DEVICE
+
+SEED = 7
+
+
+def randn(*shape, scale=1.0):
+    return torch.randn(shape, device=DEVICE) * scale
+
+
+def bounds(lengths):
+    return torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
+
+
+def mask(rate, rows, width, heads=None):
+    """The mask of the first op that runs after `torch.manual_seed(SEED)`."""
+    if not rate:
+        return None
+    torch.manual_seed(SEED)
+    seed = dropout.draw_seed(DEVICE, rate)
+    if heads is None:
+        return dropout.kernel_mask(seed, rate, range(rows), width)
+    return torch.stack([dropout.kernel_mask(seed, rate, range(rows), width, head) for head in range(heads)])
+
+
+def run(function, inputs, dtype, wide=False, grad_scale=1.0):
+    """The output and every input's gradient. `wide` computes in float64 from the same rounded values."""
+    leaves = [x.detach().to(dtype).to(torch.float64 if wide else dtype).requires_grad_() for x in inputs]
+    torch.manual_seed(SEED)
+    out = function(*leaves)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(dtype).to(out) * grad_scale
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+
+def assert_as_exact_as_pytorch(kernel, reference, inputs, dtype, grad_scale=1.0):
+    """Within 2x (output) and 3x (gradients) of the reference's error, in the largest error and in the norm."""
+    ours, theirs = (run(function, inputs, dtype, grad_scale=grad_scale) for function in (kernel, reference))
+    truth = run(reference, inputs, dtype, wide=True, grad_scale=grad_scale)
+    for index, (our, their, true) in enumerate(zip(ours, theirs, truth, strict=True)):
+        assert (our.dtype, our.shape) == (their.dtype, their.shape)
+        for order in (2, torch.inf):
+            our_error, their_error = (torch.linalg.vector_norm(x - true, order).item() for x in (our, their))
+            assert our_error <= (3 if index else 2) * their_error, f"result {index}, norm {order}"

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from fastbert_kernels import BlockWeights, Sequences, attention_block, feed_forward_block
+from fastbert_kernels.blocks import reference
+from fastbert_kernels.linear.launch import gelu_linear_backward, linear_gelu
+from tests import DEVICE
+from tests.kernels.compare import assert_as_exact_as_pytorch, bounds, mask, randn, run
+
+pytestmark = pytest.mark.usefixtures("guarded")
+
+
+def block_weights(width, wide, inner):
+    return [randn(wide, width, scale=0.2), randn(wide), randn(width, inner, scale=0.2), *randn(3, width)]
+
+
+@pytest.mark.parametrize("matmul", ["cublas", "triton"])
+def test_feed_forward(dtype, matmul, monkeypatch):
+    monkeypatch.setenv("FASTBERT_MATMUL", matmul)
+    keep = mask(0.1, 135, 72)
+    assert_as_exact_as_pytorch(
+        lambda x, *w: feed_forward_block(x, BlockWeights(*w), dropout_p=0.1),
+        lambda x, *w: reference.feed_forward_block(x, BlockWeights(*w), dropout_p=0.1, keep=keep),
+        [randn(135, 72), *block_weights(72, 150, 150)],
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("rows", [None, [3, 1, 40]], ids=["all rows", "some rows"])
+def test_attention(dtype, rows):
+    keys = Sequences(bounds([40, 7, 131]), 131)
+    queries, count = (keys, 180) if rows is None else (Sequences(bounds(rows), 40), 45)
+    masks = {"keep": mask(0.2, count, 48), "attention_keep": mask(0.1, count, 131, 2)}
+
+    def call(block, **options):
+        def function(x, *rest):
+            context = None if rows is None else (rest[6], keys)
+            rates = {"attention_dropout_p": 0.1, "dropout_p": 0.2}
+            return block(x, BlockWeights(*rest[:6]), queries, 2, context=context, **rates, **options)
+
+        return function
+
+    inputs = [randn(count, 48), *block_weights(48, 144, 48), *([] if rows is None else [randn(180, 48)])]
+    assert_as_exact_as_pytorch(call(attention_block), call(reference.attention_block, **masks), inputs, dtype)
+
+
+def test_autocast_keeps_the_residual_stream_and_the_gradients_in_fp32():
+    inputs = [randn(30, 32), *block_weights(32, 96, 32), *block_weights(32, 64, 64)]
+
+    def layer(attend, feed_forward):
+        def function(x, *w):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=x.dtype == torch.float32):
+                x = attend(x, BlockWeights(*w[:6]), Sequences(bounds([30]), 30), 2)
+                return feed_forward(x, BlockWeights(*w[6:]))
+
+        return function
+
+    ours = layer(attention_block, feed_forward_block)
+    theirs = layer(reference.attention_block, reference.feed_forward_block)
+    assert run(ours, inputs, torch.float32)[0].dtype == torch.float32
+    assert_as_exact_as_pytorch(ours, theirs, inputs, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gelu_is_exact_to_rounding_for_every_16_bit_input(dtype):
+    x = torch.arange(-(1 << 15), 1 << 15, device=DEVICE).to(torch.int16).view(dtype).nan_to_num(0, 0, 0)
+    one, zero = torch.ones(1, 1, dtype=dtype, device=DEVICE), torch.zeros_like(x)
+    pre, out = linear_gelu(one, x[:, None], zero)
+    slope, _ = gelu_linear_backward(one, zero[None] + 1, pre)
+    wide = pre.double()
+    cdf, density = torch.special.erfc(-wide / 2**0.5) / 2, torch.exp(-wide * wide / 2) / (2 * torch.pi) ** 0.5
+    info = torch.finfo(dtype)
+    # Rounding alone gives half an epsilon. A GPU's exp2 flushes what is below 2^-126.
+    tolerance = {"rtol": 0.65 * info.eps, "atol": max(info.smallest_normal * info.eps * 0.65, 1e-36)}
+    torch.testing.assert_close(out.double(), wide * cdf, **tolerance)
+    # The slope crosses zero, where only an absolute error has a meaning.
+    torch.testing.assert_close(slope.double(), cdf + wide * density, rtol=0.65 * info.eps, atol=3e-5)
