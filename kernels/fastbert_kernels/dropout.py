@@ -74,7 +74,9 @@ def _write_mask(Mask, Seed, count, width, first_row, head, threshold, ROWS: tl.c
         keep = keep_tile(tl.load(Seed), first_row + rows, first // 8, threshold, COLUMNS)
     else:
         keep = (keep_word(tl.load(Seed), first_row + rows[:, None], columns // 32, head, threshold) >> columns % 32) & 1
-    tl.store(Mask + rows.to(tl.int64)[:, None] * width + columns, keep, mask=(rows < count)[:, None] & (columns < width))
+    tl.store(
+        Mask + rows.to(tl.int64)[:, None] * width + columns, keep, mask=(rows < count)[:, None] & (columns < width)
+    )
 
 
 def kernel_mask(seed: Tensor, rate: float, rows: range, width: int, head: int | None = None) -> Tensor:

@@ -7,7 +7,6 @@ from tests import DEVICE
 from tests.kernels.compare import assert_as_exact_as_pytorch, randn, run
 
 
-
 def problem(rows, vocabulary, width=32):
     labels = torch.randint(vocabulary, (rows,), device=DEVICE)
     labels[::5], labels[1], labels[2] = -100, 0, vocabulary - 1

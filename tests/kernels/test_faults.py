@@ -91,7 +91,9 @@ def test_nothing_is_overwritten_and_a_second_backward_gives_the_same_bits(name):
 def test_attention_backward_gives_the_same_bits_on_every_run():
     lengths, repeats = ([512, 300, 100] * 8, 100) if DEVICE.type == "cuda" else ([130], 2)
     qkv = [randn(sum(lengths), 3, 2, 64)]
-    runs = (run(lambda x: ops.attention(x, bounds(lengths), max(lengths), 0.1), qkv, torch.bfloat16) for _ in range(repeats))
+    runs = (
+        run(lambda x: ops.attention(x, bounds(lengths), max(lengths), 0.1), qkv, torch.bfloat16) for _ in range(repeats)
+    )
     first = next(runs)
     assert all(same_bits(first, again) for again in runs)
 

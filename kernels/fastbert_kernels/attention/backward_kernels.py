@@ -11,7 +11,16 @@ import triton
 import triton.language as tl
 
 from fastbert_kernels.attention.forward_kernels import SIZES
-from fastbert_kernels.attention.tiles import LOG2_E, dropped, fill_unattended, load_keep, load_tile, locate, span, store_tile
+from fastbert_kernels.attention.tiles import (
+    LOG2_E,
+    dropped,
+    fill_unattended,
+    load_keep,
+    load_tile,
+    locate,
+    span,
+    store_tile,
+)
 
 # No block of a long sequence is smaller, so no two programs share a slot of BiasSums.
 SLOT_ROWS = tl.constexpr(32)

@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from fastbert_kernels.attention.tiles import LOG2_E, dropped, fill_unattended, load_keep, load_tile, locate, span, store_tile
+from fastbert_kernels.attention.tiles import (
+    LOG2_E,
+    dropped,
+    fill_unattended,
+    load_keep,
+    load_tile,
+    locate,
+    span,
+    store_tile,
+)
 from fastbert_kernels.dropout import keep_word
 
 SIZES = ["sequences", "q_tokens", "k_tokens", "q_longest", "k_longest", "words"]

@@ -21,7 +21,9 @@ def _finish_backward(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:  # fmt: skip
     """Back through the norm: gradients of the residual, of the last matmul's output, and of four parameters."""
     grad_out = torch.empty_like(grad, dtype=inner.dtype)
-    grad_x, *grad_norm, grad_bias = layer_norm.backward(grad, normalized, inverse_std, norm_weight, rate, seed, grad_out)
+    grad_x, *grad_norm, grad_bias = layer_norm.backward(
+        grad, normalized, inverse_std, norm_weight, rate, seed, grad_out
+    )
     return grad_x, grad_out, [grad_out.T @ inner, grad_bias, *grad_norm]
 
 

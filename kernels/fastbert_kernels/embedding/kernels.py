@@ -56,7 +56,9 @@ def embedding_chunk_sums_kernel(
     chunk, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     start = chunk * CHUNK
     if tl.load(Keys + start) == tl.load(Keys + start + CHUNK - 1):
-        total = _add_rows(tl.zeros((ROWS, COLUMNS), tl.float32), Grad, Order, count, start, start + CHUNK, columns, WIDTH)
+        total = _add_rows(
+            tl.zeros((ROWS, COLUMNS), tl.float32), Grad, Order, count, start, start + CHUNK, columns, WIDTH
+        )
         tl.store(ChunkSums + chunk.to(tl.int64) * WIDTH + columns, tl.sum(total, 0), mask=columns < WIDTH)
 
 

@@ -77,7 +77,9 @@ def embed_layer_norm(
         if readable_on_host(index) and len(wrong := index[(index < 0) | (index >= len(table))]):
             raise IndexError(f"{kind} id {int(wrong[0])} is outside the table of {len(table)}")
     if not use_triton(tables[0]):
-        return reference.embed_layer_norm(ids, tables, weight, bias, padding_idx=padding_idx, dropout_p=dropout_p, eps=eps)
+        return reference.embed_layer_norm(
+            ids, tables, weight, bias, padding_idx=padding_idx, dropout_p=dropout_p, eps=eps
+        )
     seed, training = dropout.draw_seed(weight.device, dropout_p), backward_follows(*tables, weight, bias)
     padding_id = -1 if padding_idx is None else padding_idx
     return _embed_layer_norm(*tables, *ids, weight, bias, padding_id, eps, dropout_p, seed, training)

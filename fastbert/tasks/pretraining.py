@@ -1,0 +1,103 @@
+"""Pre-training: masked language modelling and next-sentence prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastbert.data.examples import Examples, ExampleStream
+from fastbert.model.encoder import encode
+from fastbert.model.heads import masked_lm_loss_sum, pool
+from fastbert.model.packing import Batch
+
+# Rows of logits that evaluation holds at once.
+SCORED_ROWS = 1024
+
+
+def to_batch(examples: Examples) -> Batch:
+    """A loss reads the [CLS] rows and the masked ones. `mlm_rows` finds the masked ones among those."""
+    rows = np.union1d(examples.lengths.cumsum() - examples.lengths, examples.label_rows)
+    targets = {"mlm_rows": np.searchsorted(rows, examples.label_rows), "mlm_labels": examples.labels}
+    counts: tuple[int, ...] = (len(examples.labels),)
+    if examples.next_sentence_label is not None:
+        targets["sequence_labels"] = examples.next_sentence_label
+        counts += (len(examples.lengths),)
+    return Batch.pack(
+        examples.input_ids, examples.token_type_ids, examples.lengths, rows=rows, counts=counts, **targets
+    )
+
+
+def _read(model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """The masked rows, and the NSP logits if the batch has pairs."""
+    hidden = encode(model.bert, batch.tokens, batch.rows)
+    masked = hidden.index_select(0, batch["mlm_rows"])
+    if "sequence_labels" not in batch.vectors:
+        return masked, None
+    pooled = pool(model.bert, hidden.index_select(0, batch["row_bounds"][:-1]))
+    return masked, model.cls.seq_relationship(pooled).float()
+
+
+def loss_sums(model: Any, batch: Batch) -> Tensor:
+    masked, nsp_logits = _read(model, batch)
+    sums = [masked_lm_loss_sum(model.cls.predictions, masked, batch["mlm_labels"])]
+    if nsp_logits is not None:
+        sums.append(F.cross_entropy(nsp_logits, batch["sequence_labels"], reduction="sum"))
+    return torch.stack(sums)
+
+
+def _tally(logits: Tensor, labels: Tensor) -> Tensor:
+    right = logits.argmax(1) == labels
+    return torch.stack(
+        [F.cross_entropy(logits.float(), labels, reduction="sum"), right.sum(), torch.ones_like(right).sum()]
+    )
+
+
+def tallies(model: Any, batch: Batch) -> Tensor:
+    """For MLM, and NSP if the batch has pairs: the summed loss, the right answers and all answers."""
+    masked, nsp_logits = _read(model, batch)
+    chunks = zip(masked.split(SCORED_ROWS), batch["mlm_labels"].split(SCORED_ROWS), strict=True)
+    found = [torch.stack([_tally(model.cls.predictions(rows), labels) for rows, labels in chunks]).sum(0)]
+    if nsp_logits is not None:
+        found.append(_tally(nsp_logits, batch["sequence_labels"]))
+    return torch.stack(found)
+
+
+@dataclass
+class Pairs:
+    """A stream of examples, as batches."""
+
+    stream: ExampleStream
+
+    def lengths(self, numbers: np.ndarray) -> np.ndarray:
+        return self.stream.lengths(numbers)
+
+    def batch(self, numbers: np.ndarray) -> Batch:
+        return to_batch(self.stream.take(numbers))
+
+
+@dataclass
+class Scoring(Pairs):
+    """The first `count` examples of a stream, to evaluate on."""
+
+    count: int
+    outputs = staticmethod(tallies)
+
+    def metrics(self, outputs: Sequence[tuple[np.ndarray, Tensor]]) -> dict[str, float]:
+        totals = torch.stack([tally for _, tally in outputs]).double().sum(0).tolist()
+        metrics = {}
+        for name, (loss, right, answers) in zip(("mlm", "nsp"), totals, strict=False):
+            metrics |= {f"{name}_loss": loss / max(answers, 1), f"{name}_accuracy": right / max(answers, 1)}
+        return metrics
+
+
+@dataclass
+class Training(Pairs):
+    loss_names: tuple[str, ...]
+    loss_sums = staticmethod(loss_sums)
+
+    def step_numbers(self, step: int, batch_size: int) -> np.ndarray:
+        return np.arange((step - 1) * batch_size, step * batch_size)

@@ -1,0 +1,110 @@
+"""The optimizer's state on this rank: its step, and its exchange with whole tensors under transformers' names."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastbert.model.flat import FlatWeights
+from fastbert.train.apex import ApexStep
+from fastbert.train.settings import EngineSettings
+from fastbert_kernels.optimizer.op import optimizer_step
+from fastbert_kernels.optimizer.shard import Hyper, Piece, Shard
+
+if TYPE_CHECKING:
+    from fastbert.train.zero import Unsharded
+
+FIRST_LOSS_SCALE = 2.0**16
+MOST_LOSS_SCALE = 2.0**24
+LOSS_SCALE_WINDOW = 1000
+
+
+class Optimizer:
+    def __init__(self, units: Sequence[FlatWeights], zero: "Unsharded", settings: EngineSettings) -> None:
+        self.units, self.zero, self.settings, self.ranks = units, zero, settings, zero.ranks
+        self.shards: list[Shard] = []
+        self.tensors = 0
+        for unit, master, weights in zip(units, zero.masters(), zero.weights(), strict=True):
+            # Through `.data`, so that DeepSpeed's own hold on the master weights moves with them.
+            master.data = self._home(master.detach())
+            moments = [self._home(torch.zeros_like(master.data)) for _ in range(2)]
+            self.shards.append(Shard(master.data, moments[0], moments[1], weights, self._pieces(unit, len(weights))))
+            self.tensors += len(unit.slots)
+        self.scales_loss = self.shards[0].weights.dtype == torch.float16
+        # They stay on the device: reading one would make the host wait for the step.
+        self.counters = {
+            name: torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+            for name in ("updates", "clean_steps", "skipped_in_a_row", "loss_scale")
+        }
+        self.counters["loss_scale"] += FIRST_LOSS_SCALE if self.scales_loss else 1
+        self.fused_step = ApexStep(self.shards, settings, self.spread) if settings.apex else optimizer_step
+
+    @property
+    def spread(self) -> bool:
+        return self.zero.sharded and self.ranks.count > 1
+
+    def _home(self, state: Tensor) -> Tensor:
+        return state.cpu().pin_memory() if self.settings.offload and self.ranks.device.type == "cuda" else state
+
+    def _pieces(self, unit: FlatWeights, size: int) -> list[Piece]:
+        first = self.ranks.rank * size if self.spread else 0
+        pieces = [
+            Piece(max(slot.start - first, 0), min(slot.end - first, size), number, decays=len(slot.shape) > 1)
+            for number, slot in enumerate(unit.slots, start=self.tensors)
+        ]
+        return [piece for piece in pieces if piece.start < piece.end]
+
+    def step(self, lr: float) -> Tensor:
+        """Returns the gradient's norm. If that is not finite, no weight or moment has changed on any rank."""
+        settings, counters = self.settings, self.counters
+        norm = self.fused_step(
+            self.shards,
+            self.zero.take_gradients(),
+            counters["updates"],
+            Hyper(lr, settings.beta1, settings.beta2, settings.eps, settings.weight_decay),
+            max_norm=settings.max_grad_norm,
+            loss_scale=counters["loss_scale"],
+            lamb_tensors=self.tensors if settings.optimizer == "lamb" else 0,
+            sum_over_ranks=self.ranks.sum if self.spread else lambda total: None,
+        )
+        self.zero.publish_weights()
+        finite = norm.isfinite()
+        counters["skipped_in_a_row"].add_(1).mul_(~finite)
+        if self.scales_loss:
+            clean = counters["clean_steps"].add_(1).mul_(finite)
+            change = torch.where(finite, 1.0 + (clean % LOSS_SCALE_WINDOW == 0), 0.5)
+            counters["loss_scale"].mul_(change).clamp_(1, MOST_LOSS_SCALE)
+        return norm
+
+    def collect(self, kind: str) -> dict[str, Tensor]:
+        """Whole `master`, `mean` or `variance` tensors in the leader's host memory. Every rank must call it."""
+        tensors = {}
+        for unit, shard in zip(self.units, self.shards, strict=True):
+            flat = getattr(shard, kind).to(self.ranks.device)
+            if self.spread:
+                mine, flat = flat, flat.new_empty(unit.size)
+                dist.all_gather(list(flat.chunk(self.ranks.count)), mine)
+            if self.ranks.leader:
+                tensors |= {slot.name: slot.view(flat).to("cpu", copy=True) for slot in unit.slots}
+        return tensors
+
+    def distribute(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        """The inverse of `collect`, for any number of ranks. Only the leader's `tensors` are read."""
+        for unit, shard in zip(self.units, self.shards, strict=True):
+            flat = (unit.flatten(tensors) if self.ranks.leader else torch.empty(unit.size)).to(self.ranks.device)
+            if self.ranks.count > 1:
+                dist.broadcast(flat, 0)
+            mine = flat.chunk(self.ranks.count)[self.ranks.rank] if self.spread else flat
+            getattr(shard, kind).copy_(mine)
+            if kind == "master":
+                shard.weights.copy_(mine)
+        if kind == "master":
+            self.zero.publish_weights()
+
+    def restore_counters(self, saved: Mapping[str, float]) -> None:
+        """A loss scale carries over only from fp16 to fp16."""
+        scaled = self.scales_loss and saved["loss_scale"] > 1
+        for name in self.counters if scaled else ("updates", "skipped_in_a_row"):
+            self.counters[name].fill_(saved[name])

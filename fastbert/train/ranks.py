@@ -1,0 +1,80 @@
+"""The processes of a job, whether a launcher started several or this is the only one."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastbert.errors import InputError, require
+
+Result = TypeVar("Result")
+# How long a rank waits for one that has died on another node. Saving BERT-large must fit in it.
+PATIENCE = timedelta(minutes=10)
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    device: torch.device
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place, and with no wait on the host."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: Result) -> list[Result]:
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_leader(self, function: Callable[[], Result]) -> Result:
+        """Only the leader touches the run's folder, so nodes need not share it. All get the result or the error."""
+        outcome: list[Any] = [None]
+        if self.leader:
+            try:
+                outcome = [function()]
+            except (InputError, OSError) as error:
+                outcome = [InputError(str(error))]
+        if self.count > 1:
+            dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], InputError):
+            raise outcome[0]
+        return outcome[0]
+
+    def dtype(self, precision: str) -> torch.dtype:
+        if precision == "auto":
+            return torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        return DTYPES[precision]
+
+
+def join_ranks() -> Ranks:
+    """Under a launcher, join its process group. Alone, make a group of one, which needs no port."""
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        gpus = torch.cuda.device_count()
+        require(local_rank < gpus, f"rank {local_rank} of this node has no GPU: there are {gpus}")
+        torch.cuda.set_device(device := torch.device("cuda", local_rank))
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            dist.init_process_group(backend, timeout=PATIENCE)
+            if "OMP_NUM_THREADS" not in os.environ:
+                neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+                torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return Ranks(dist.get_rank(), dist.get_world_size(), device)

@@ -1,0 +1,108 @@
+"""Settings that every kind of training has. Light to import, so that `--help` answers at once."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fastbert.errors import require
+
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+
+# A run may go on with other values of these: they change how a step is computed, not what it computes.
+FREE_ON_RESUME = frozenset(
+    ["output", "micro_batch_size", "precision", "zero", "offload", "activation_checkpointing", "cuda_graphs", "apex"]
+) | {"deepspeed_config", "log_every", "eval_every", "eval_count", "save_every", "keep_checkpoints"}
+
+
+@dataclass(kw_only=True)
+class EngineSettings:
+    batch_size: int = 256
+    """Sequences in one optimizer step, over all ranks."""
+    micro_batch_size: int | None = None
+    """The most sequences in one pass on one device. By default it follows from the model and the memory."""
+    precision: Precision = "auto"
+    """auto is bf16 on a GPU and fp32 on a CPU. Master weights and accumulation are always fp32."""
+    zero: Literal[0, 1, 2, 3] = 2
+    """The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
+    offload: bool = False
+    """Keep the master weights and the optimizer's state in host memory."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in backward, to save memory."""
+    cuda_graphs: bool = False
+    """Replay forward and backward from CUDA graphs, for small batches that are bound by launches."""
+    deepspeed_config: str | None = None
+    """A DeepSpeed JSON file to merge in."""
+    optimizer: Literal["adamw", "lamb"] = "adamw"
+    """LAMB suits batches of thousands of sequences."""
+    apex: bool = False
+    """Use NVIDIA apex's FusedAdam or FusedLAMB, which must be installed."""
+    beta1: float = 0.9
+    """Decay of the gradient's running mean."""
+    beta2: float = 0.999
+    """Decay of the gradient's running square."""
+    eps: float = 1e-6
+    """Added to the root of the running square."""
+    weight_decay: float = 0.01
+    """Applied to matrices and embeddings, never to biases or norms."""
+    max_grad_norm: float = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+
+    def __post_init__(self) -> None:
+        self.require_positive("batch_size", "micro_batch_size", "eps")
+        self.require_below(1, "beta1", "beta2")
+        self.require_below(math.inf, "weight_decay", "max_grad_norm")
+        require(not (self.cuda_graphs and self.zero == 3), "--cuda_graphs cannot capture --zero 3: use --zero 2")
+        require(
+            not (self.cuda_graphs and self.activation_checkpointing),
+            "--cuda_graphs is for small batches and --activation_checkpointing for large ones: drop one",
+        )
+        require(not (self.apex and self.offload), "--apex runs on the GPU only: drop it or --offload")
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"--{name} must be above 0, not {value}")
+
+    def require_below(self, limit: float, *names: str) -> None:
+        for name in names:
+            value, below = getattr(self, name), f" and below {limit}" if limit < math.inf else ""
+            require(value is None or 0 <= value < limit, f"--{name} must be at least 0{below}, not {value}")
+
+
+@dataclass(kw_only=True)
+class TrainSettings(EngineSettings):
+    output: str
+    """The run's folder. Give the same command again to resume."""
+    lr: float = 1e-4
+    """The peak learning rate."""
+    warmup_steps: int | None = None
+    """Steps over which the rate rises to its peak. By default a tenth of all steps."""
+    final_lr: float = 0.0
+    """The rate that the linear decay runs down to."""
+    optimizer_from: str | None = None
+    """A run or a checkpoint whose optimizer state this run starts from, as a second phase does."""
+    dropout: float | None = None
+    """Dropout on hidden states and attention. By default the model's own, which is 0.1 for a size name."""
+    seed: int = 0
+    """Decides every random choice."""
+    log_every: int = 10
+    """Steps between lines of metrics.jsonl."""
+    eval_every: int = 1000
+    """Steps between evaluations on held-out data. There is always one at the end."""
+    save_every: int = 1000
+    """Steps between checkpoints."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints are kept."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("lr", "keep_checkpoints", "log_every")
+        self.require_below(math.inf, "warmup_steps", "final_lr", "eval_every", "save_every", "seed")
+        self.require_below(1, "dropout")
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """For steps counted from 1. Neither the first nor the last is wasted on a rate of zero."""
+        warmup = steps // 10 if self.warmup_steps is None else self.warmup_steps
+        if step <= warmup:
+            return self.lr * step / warmup
+        return self.final_lr + (self.lr - self.final_lr) * (steps - step + 1) / (steps - warmup)
