@@ -1,6 +1,8 @@
 """The processes of a job, whether a launcher started several or this is the only one."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -60,6 +62,14 @@ class Ranks:
         return DTYPES[precision]
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and faulting it in again takes a third of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
 def join_ranks() -> Ranks:
     """Under a launcher, join its process group. Alone, make a group of one, which needs no port."""
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
@@ -68,6 +78,8 @@ def join_ranks() -> Ranks:
         gpus = torch.cuda.device_count()
         require(local_rank < gpus, f"rank {local_rank} of this node has no GPU: there are {gpus}")
         torch.cuda.set_device(device := torch.device("cuda", local_rank))
+    else:
+        _keep_freed_memory()
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
