@@ -20,6 +20,7 @@ COMMANDS = {
     "prepare": "turn raw text into a corpus",
     "sample": "show pre-training examples as the model receives them",
     "pretrain": "pre-train BERT on a corpus",
+    "finetune": "fine-tune a BERT on a labelled file",
     "evaluate": "score a BERT on a corpus",
 }
 

@@ -1,0 +1,114 @@
+"""Decides which columns of a table hold its texts and its label."""
+
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fastbert.data.labelled.source import Source
+from fastbert.data.labelled.tables import NUMBER, Table, plain_name
+from fastbert.errors import InputError
+
+# All names are as `plain_name` spells them. Within a list, the first that a table has is taken.
+TEXTS = [
+    ("sentence1", "sentence2"),
+    ("#1string", "#2string"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("premise", "hypothesis"),
+    ("texta", "textb"),
+    ("text1", "text2"),
+    ("text", "textpair"),
+    ("sentencea", "sentenceb"),
+    ("text",),
+    ("sentence",),
+    ("texta",),
+]
+LABELS = ["goldlabel", "label", "labels", "isduplicate"]
+# These are taken only where a table has just one of them.
+LIKELY_LABELS = ["quality", "score", "target", "class", "category", "sentiment", "rating", "answer"]
+IDS = ["id", "idx", "index"]
+CHOICE = re.compile(r"(ending|choice|option|answer)(\d+|[a-h])|endings|choices|options")
+KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS, "review", "comment"}
+
+
+class Columns:
+    def __init__(self, source: Source, table: Table) -> None:
+        self.source, self.table = source, table
+        self.names = [plain_name(name) for name in table.names]
+
+    def describe(self, columns: Sequence[int]) -> str:
+        names = self.table.names
+        return ", ".join(f"{n + 1} {names[n] or str(self.table.sample[0].cells[n])[:24]!r}" for n in columns)
+
+    def refuse(self, problem: str, flag: str) -> NoReturn:
+        listed = self.describe(range(min(len(self.names), 30)))
+        raise InputError(f"{self.source.path}: {problem}; its columns are {listed}: choose with {flag}")
+
+    def find(self, wanted: str, flag: str) -> int:
+        found = [n for n, name in enumerate(self.table.names) if name == wanted]
+        found = found or [n for n, name in enumerate(self.names) if name == plain_name(wanted)]
+        if not found and wanted.isdecimal() and 0 < int(wanted) <= len(self.names):
+            return int(wanted) - 1
+        if len(found) != 1:
+            self.refuse(f"{'several columns are' if found else 'no column is'} named {wanted!r}", flag)
+        return found[0]
+
+    def first_of(self, layouts: Sequence[Sequence[str]], flag: str) -> list[int]:
+        layout = next((names for names in layouts if names and all(plain_name(n) in self.names for n in names)), ())
+        return [self.find(name, flag) for name in layout]
+
+    def values(self, column: int) -> list[str]:
+        return [str(row.cells[column]) for row in self.table.sample if row.cells[column] not in (None, "")]
+
+    def _is_prose(self, column: int) -> bool:
+        """Most values differ, and have several words or are in a script that needs no spaces."""
+        values = self.values(column)
+        wordy = sum(bool(re.search(r"[^\W\d]\S* +\S|[\u0e00-\U0003ffff]{3}", value)) for value in values)
+        return 2 * wordy > len(values) and 2 * len(set(values)) > len(values)
+
+    def _prose(self) -> list[int]:
+        labels = [*LABELS, *LIKELY_LABELS, plain_name(self.source.label or "label")]
+        return [n for n, name in enumerate(self.names) if name not in labels and self._is_prose(n)]
+
+    def _given_texts(self) -> list[int]:
+        given = [self.find(name, "--text") for name in self.source.settings.text]
+        return given or self.first_of([self.source.columns.get("text", [])], "--text")
+
+    def texts(self) -> list[int]:
+        found = self._given_texts() or self.first_of(TEXTS, "--text")
+        if len(found) > 2:
+            self.refuse("this task reads one text or a pair", "--text")
+        if not found:
+            found = self._prose() if len(self.names) > 1 else [0]
+            if len(found) != 1:
+                self.refuse("it is not clear which column holds the text", "--text")
+        return found
+
+    def prompt_and_choices(self) -> list[int]:
+        if found := self._given_texts():
+            return found
+        choices = [n for n, name in enumerate(self.names) if CHOICE.fullmatch(name)]
+        prose = [n for n in self._prose() if n not in choices]
+        if choices and (prompt := self.first_of([["sent1"]], "--text") or (prose if len(prose) == 1 else [])):
+            return prompt + choices
+        if any(self.names) or len(prose) < 3:
+            self.refuse("it is not clear which columns hold the prompt and the choices", "--text PROMPT CHOICE...")
+        return list(range(prose[0], prose[-1] + 1))
+
+    def _is_id(self, column: int) -> bool:
+        values = self.values(column)
+        return self.names[column] in IDS or (len(set(values)) == len(values) > 20 and all(map(str.isdecimal, values)))
+
+    def label(self, texts: Sequence[int]) -> int:
+        if self.source.label:
+            found = [self.find(self.source.label, "--label")]
+        else:
+            named = [self.source.columns.get("label", []), *([name] for name in LABELS)]
+            others = [n for n in range(len(self.names)) if n not in texts and self.values(n) and not self._is_id(n)]
+            found = self.first_of(named, "--label") or [n for n in others if self.names[n] in LIKELY_LABELS] or others
+        if len(found) > 1 and not any(self.names):
+            # CoLA and CODAH have no header, and one column of digits among other codes.
+            found = [n for n in found if all(len(value) == 1 and NUMBER.fullmatch(value) for value in self.values(n))]
+        if len(found) != 1 or found[0] in texts:
+            self.refuse("it is not clear which column holds the label", "--label")
+        return found[0]

@@ -1,0 +1,29 @@
+"""How to read a user's file of examples. Light to import, so that `--help` answers at once."""
+
+import codecs
+from dataclasses import dataclass, field
+
+from fastbert.errors import InputError
+
+TEXT_HELP = "The columns of text, by name or by number from 1: one, a pair, or a prompt and then its choices."
+
+
+@dataclass(kw_only=True)
+class FileSettings:
+    text: list[str] = field(default_factory=list, metadata={"help": TEXT_HELP})
+    header: bool | None = None
+    """Whether a table has a row of column names. By default its first rows decide."""
+    encoding: str = "utf-8"
+    """Of the files, such as gbk or cp1252."""
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise InputError(f"--encoding {self.encoding} is not a known encoding") from None
+
+
+@dataclass(kw_only=True)
+class LabelSettings(FileSettings):
+    label: str | None = None
+    """The column of labels, by name or by number from 1."""

@@ -1,0 +1,37 @@
+"""A user's file of examples, with a tally of all in it that could not be used as it stood."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+
+from fastbert.data.labelled.settings import FileSettings, LabelSettings
+from fastbert.errors import require
+
+log = logging.getLogger(__name__)
+
+
+class Source:
+    """With LabelSettings it is read for its labels too. `columns` names those that a model was trained on."""
+
+    def __init__(self, name: str, settings: FileSettings, columns: dict[str, list[str]] | None = None) -> None:
+        self.path, self.settings, self.columns = Path(name).expanduser(), settings, columns or {}
+        self.labelled = isinstance(settings, LabelSettings)
+        self.label = settings.label if isinstance(settings, LabelSettings) else None
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+        require(self.path.exists(), f"{name}: no such file")
+        require(self.path.is_file(), f"{name} is not a regular file")
+
+    def note(self, what: str, place: str) -> None:
+        self.counts[what] += 1
+        self.first.setdefault(what, place)
+
+    def notes(self) -> list[str]:
+        return [f"{what}: {count:,} (first at {self.first[what]})" for what, count in self.counts.items()]
+
+    def report(self) -> None:
+        for note in self.notes():
+            log.warning("%s: %s", self.path, note)
+
+    def require_examples(self, count: int) -> None:
+        require(count, "; ".join([f"{self.path} holds no examples that can be used", *self.notes()[:3]]))

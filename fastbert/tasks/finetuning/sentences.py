@@ -1,0 +1,91 @@
+"""Tasks that read the [CLS] row of a text or a pair: classes and numbers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import BertForSequenceClassification
+
+from fastbert.data.labelled.labels import with_numbers
+from fastbert.data.labelled.source import Source
+from fastbert.data.labelled.texts import Texts, read_texts
+from fastbert.data.ragged import offsets
+from fastbert.model.encoder import encode
+from fastbert.model.heads import pool
+from fastbert.model.packing import Batch
+from fastbert.tasks.finetuning.examples import Examples, label_settings
+from fastbert.tasks.finetuning.metrics import class_scores, correlations
+
+
+def pooled(model: Any, batch: Batch) -> Tensor:
+    sequences = len(batch["token_bounds"]) - 1
+    return pool(model.bert, encode(model.bert, batch.tokens, batch.rows)[:sequences])
+
+
+class Classify(Examples):
+    model_class = BertForSequenceClassification
+
+    @staticmethod
+    def read(source: Source) -> Iterable[Texts]:
+        return read_texts(source)
+
+    @classmethod
+    def head_settings(cls, records: Sequence[Texts], source: Source) -> dict[str, Any]:
+        labels = label_settings((record.label for record in records), source)
+        return labels | {"problem_type": "single_label_classification"}
+
+    def prepare(self) -> None:
+        self.inputs = self.splitter.inputs(self.fitted(place, segments) for place, segments in self.segments())
+        self.gold = self.targets() if self.source.labelled else np.zeros(len(self.records), np.int64)
+
+    def targets(self) -> np.ndarray:
+        return self.label_numbers([(record.place, record.label) for record in self.records])
+
+    def batch(self, numbers: np.ndarray) -> Batch:
+        ids, types, lengths = self.inputs.take(numbers)
+        labels = self.gold[numbers].view(np.int64)
+        return Batch.pack(
+            ids, types, lengths, rows=offsets(lengths)[:-1], counts=(len(numbers),), sequence_labels=labels
+        )
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        return model.classifier(model.dropout(pooled(model, batch))).float()
+
+    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
+        return F.cross_entropy(self.outputs(model, batch), batch["sequence_labels"], reduction="sum")[None]
+
+    def answers(self, logits: Tensor) -> Iterator[dict[str, Any]]:
+        names, independent = self.label_names, self.config.problem_type == "multi_label_classification"
+        for scores in (logits.sigmoid() if independent else logits.softmax(1)).tolist():
+            best = max(scores)
+            yield {"label": names[scores.index(best)], "score": best, "scores": dict(zip(names, scores, strict=True))}
+
+    def scores(self, logits: Tensor) -> dict[str, float]:
+        return class_scores(self.gold, logits.argmax(1).numpy(), self.config.num_labels)
+
+
+class Regress(Classify):
+    @staticmethod
+    def read(source: Source) -> Iterable[Texts]:
+        return with_numbers(source, list(read_texts(source))) if source.labelled else read_texts(source)
+
+    @classmethod
+    def head_settings(cls, records: Sequence[Texts], source: Source) -> dict[str, Any]:
+        return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
+
+    def targets(self) -> np.ndarray:
+        return np.array([float(record.label) for record in self.records])
+
+    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
+        # A batch holds only int64, so the targets travel as their bits.
+        gold = batch["sequence_labels"].view(torch.float64).float()
+        return F.mse_loss(self.outputs(model, batch)[:, 0], gold, reduction="sum")[None]
+
+    def answers(self, logits: Tensor) -> Iterator[dict[str, Any]]:
+        return ({"score": score} for score in logits.squeeze(1).tolist())
+
+    def scores(self, logits: Tensor) -> dict[str, float]:
+        return correlations(self.gold, logits[:, 0].double().numpy())
