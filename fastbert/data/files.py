@@ -24,7 +24,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-ENCODING_ADVICE = "name its encoding with --encoding (such as gbk, big5 or cp1252)"
+ENCODING_ADVICE = "name its encoding with --encoding (such as gbk, big5 or cp1252), or leave it out"
 
 
 def open_zstandard(path: Path) -> io.BufferedReader:

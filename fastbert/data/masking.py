@@ -59,7 +59,7 @@ class Masker:
         sizes = sizes[order]
         totals = offsets(sizes)
         row_totals = totals[unit_edges]
-        limits = row_totals[:-1] + self.rate * np.diff(row_totals)
+        wanted = self.rate * np.diff(row_totals)[rows] - (totals[:-1] - row_totals[rows])
         # The unit that straddles the limit is taken in proportion to how much of it fits, so the mean is the rate.
-        taken = np.flatnonzero((totals[:-1] + sizes * (rounding / 2**63)[rows] < limits[rows]) | (places == 0))
+        taken = np.flatnonzero((sizes * (rounding / 2**63)[rows] < wanted) | (places == 0))
         return np.sort(ranges(starts[order[taken]], sizes[taken]))

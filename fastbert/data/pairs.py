@@ -11,6 +11,7 @@ from fastbert.data.spans import Documents, Slots, Spans
 from fastbert.errors import require
 
 SHORTER_ONE_IN = 10
+LEAST_ROOM = 16  # Enough for a whole word on each side.
 SPECIAL_TOKENS_A_ROW = 3
 
 
@@ -39,7 +40,8 @@ class Pairs:
         b_starts, b_ends = np.where(is_random, random_b, [junctions, ends])
 
         # Trim the longer side, and only at the outer ends, so that a true B still follows A directly.
-        room = np.where(short_coin % SHORTER_ONE_IN == 0, 2 + short_draw % (self.room - 1), self.room)
+        least = min(LEAST_ROOM, self.room // 2)
+        room = np.where(short_coin % SHORTER_ONE_IN == 0, least + short_draw % (self.room - least), self.room)
         a_room = np.maximum(room - (b_ends - b_starts), room // 2)
         a_starts = self.word_edge(np.maximum(a_starts, junctions - a_room), junctions - 1, step=1)
         b_ends = self.word_edge(np.minimum(b_ends, b_starts + room - (junctions - a_starts)), b_starts + 1)
@@ -67,8 +69,8 @@ class Pairs:
         between_sentences = last > first
         by_sentence = sentences[first + numbers % np.maximum(last - first, 1)]
         anywhere = starts + 1 + numbers % (ends - starts - 1)
-        by_word = self.word_edge(self.word_edge(anywhere, ends - 1, step=1), starts + 1)
-        return np.where(between_sentences, by_sentence, by_word), between_sentences
+        junctions = self.word_edge(np.where(between_sentences, by_sentence, anywhere), ends - 1, step=1)
+        return self.word_edge(junctions, starts + 1), between_sentences
 
     def random_span(self, avoid: np.ndarray, lengths: np.ndarray, at_sentence: np.ndarray, numbers: list) -> np.ndarray:
         """Starts and ends in other documents, drawn by length, with the same kind of edges as a true B."""
@@ -81,7 +83,7 @@ class Pairs:
         sentences = self.sentence_edge(
             targets, np.maximum(targets - reach, first), np.minimum(targets + reach, last - 1)
         )
-        starts = np.where(at_sentence, sentences, self.word_edge(targets, first))
+        starts = self.word_edge(np.where(at_sentence, sentences, targets), first)
         targets = np.minimum(starts + lengths, last)
         lows, highs = np.maximum(targets - reach, starts + 1), np.minimum(targets + reach, last)
         return np.stack([starts, self.sentence_edge(targets, lows, highs)])
@@ -92,7 +94,7 @@ class Pairs:
         following = np.searchsorted(sentences, targets)
         before, after = sentences.take([following - 1, following], mode="clip")
         use_after = (after <= highs) & ((before < lows) | (after - targets < targets - before))
-        return np.where(use_after, after, np.where(before >= lows, before, self.word_edge(targets, lows)))
+        return self.word_edge(np.where(use_after, after, np.where(before >= lows, before, targets)), lows)
 
     def word_edge(self, positions: np.ndarray, limits: np.ndarray, step: int = -1) -> np.ndarray:
         """Steps each position to the start of a word, but not past its limit."""

@@ -12,16 +12,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-import sentencex
-from tokenizers import Tokenizer
 
+from fastbert.data.encoder import Encoder
 from fastbert.data.files import write_whole
 from fastbert.data.lines import BREAK
-from fastbert.data.ragged import offsets
+from fastbert.data.sentences import split_sentences
 from fastbert.data.words import WordFinder
 
 PART_CHARACTERS = 2_000_000
-SENTENCES_A_CALL = 512
 
 Task = tuple[Path, list[str]]
 
@@ -41,31 +39,21 @@ def cut_into_parts(paragraphs: Iterable[str]) -> Iterator[list[str]]:
 
 
 @lru_cache(maxsize=1)
-def load_tools(definition: str) -> tuple[Tokenizer, WordFinder]:
-    tokenizer = Tokenizer.from_str(definition)
-    tokenizer.encode_special_tokens = True  # A literal "[MASK]" stays text.
-    return tokenizer, WordFinder(tokenizer)
+def load_tools(definition: str) -> tuple[Encoder, WordFinder]:
+    encoder = Encoder(definition)
+    return encoder, WordFinder(encoder.tokenizer)
 
 
 def write_part(path: Path, paragraphs: list[str], definition: str) -> None:
-    tokenizer, words = load_tools(definition)
+    encoder, words = load_tools(definition)
     sentences: list[str] = []
     first_sentences = []
     for paragraph in paragraphs:
         if paragraph == BREAK:
             first_sentences.append(len(sentences))
         else:
-            # The English rules also split at the full stops of Chinese and other scripts.
-            sentences += sentencex.segment("en", paragraph)
-    encoded = [
-        encoding.ids
-        for start in range(0, len(sentences), SENTENCES_A_CALL)
-        for encoding in tokenizer.encode_batch_fast(
-            sentences[start : start + SENTENCES_A_CALL], add_special_tokens=False
-        )
-    ]
-    edges = offsets(np.fromiter(map(len, encoded), np.int64))
-    ids = np.fromiter(chain.from_iterable(encoded), np.min_scalar_type(len(words.is_suffix)), edges[-1])
+            sentences += split_sentences(paragraph)
+    ids, edges = encoder.encode(sentences)
     continues = np.packbits(words.continues_word(ids, edges))
     with write_whole(path) as stream:
         np.savez(stream, ids=ids, continues=continues, sentences=edges, documents=edges[first_sentences])

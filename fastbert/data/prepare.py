@@ -13,6 +13,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
 from dataclasses import fields
 from itertools import chain
@@ -37,6 +38,7 @@ from fastbert.errors import InputError, require
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+START_SECONDS = 600
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -62,7 +64,8 @@ class Preparation:
         with ExitStack() as stack:
             if self.rank == 0:
                 self.claim_output(stack)
-            elif not self.wait_for(self.work):
+                self.work_file(self.files, "started").touch()
+            elif not self.wait_for(self.work_file(self.files, "started"), START_SECONDS):
                 return None
             if tokenizer is None and (tokenizer := self.trained_tokenizer()) is None:
                 return None
@@ -90,9 +93,14 @@ class Preparation:
             raise InputError(f"another `fastbert prepare` is writing {self.output}") from None
         self.require_free_output()
 
-    def wait_for(self, path: Path) -> bool:
-        """False if the first rank finished the corpus meanwhile, from an earlier run's parts."""
+    def wait_for(self, path: Path, seconds: float = float("inf")) -> bool:
+        """False if the first rank finished the corpus meanwhile, with no need of this one."""
+        deadline = time.monotonic() + seconds
         while not path.exists() and not self.is_finished():
+            require(
+                time.monotonic() < deadline,
+                f"rank {self.rank} sees no sign of rank 0: the text and {self.output} must be on a shared file system",
+            )
             time.sleep(POLL_SECONDS)
         return not self.is_finished()
 
@@ -106,7 +114,6 @@ class Preparation:
         size, cased = self.settings.vocab_size or 0, bool(self.settings.cased)
         saved = self.work_file(self.files, size, cased)
         if self.rank == 0 and not saved.exists():
-            log.info("Training a vocabulary of %s tokens", f"{size:,}")
             write_json(saved, train_vocabulary(self.files, self.settings, size, cased))
         return bert_tokenizer(json.loads(saved.read_bytes()), cased) if self.wait_for(saved) else None
 
@@ -118,8 +125,11 @@ class Preparation:
         if any(shard.part(0).exists() for shard in mine):
             log.info("Picking up from an earlier run")
         unfinished = [shard for shard in mine if not shard.is_tokenized()]
-        if not self.is_finished():
-            write_parts(self.missing_parts(unfinished), definition, self.settings.workers or cores_a_rank(len(shards)))
+        workers = self.settings.workers or cores_a_rank(len(shards))
+        try:
+            write_parts(self.missing_parts([] if self.is_finished() else unfinished), definition, workers)
+        except BrokenExecutor as error:
+            raise InputError("a worker died, perhaps for lack of memory: run again with fewer --workers") from error
         return shards
 
     def missing_parts(self, shards: list[Shard]) -> Iterator[Task]:
@@ -137,7 +147,9 @@ class Preparation:
             bar.total = bar.n  # Markup and line ends were not counted.
 
     def finished_parts(self, shards: list[Shard]) -> Iterator[Path]:
-        for shard in self.progress("Joining" if self.ranks == 1 else "Joining as ranks finish", iterable=shards):
+        if self.ranks > 1:
+            log.info("Waiting for the parts of %d ranks (WORLD_SIZE)", self.ranks)
+        for shard in self.progress("Joining", iterable=shards):
             self.wait_for(shard.receipt)
             yield from filter(self.wait_for, shard.parts())
 

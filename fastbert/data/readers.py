@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastbert.data import lines, records
-from fastbert.data.files import ENCODING_ADVICE, extension, open_text, read_lines
+from fastbert.data.files import ENCODING_ADVICE, LONGEST_LINE, extension, open_text, read_lines
 from fastbert.data.lines import BREAK
 from fastbert.data.settings import Format, ReadSettings
 from fastbert.errors import require
 
 HEAD_CHARACTERS = 1 << 16
+ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
 EXTENSIONS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 LINE_READERS = {
     "text": lines.read_text,
@@ -38,11 +39,16 @@ PIECE = re.compile(
 def file_format(path: Path, settings: ReadSettings) -> Format:
     if settings.format == "parquet" or (settings.format == "auto" and extension(path) in (".parquet", ".pq")):
         return "parquet"
+    require(extension(path) not in ARCHIVES, f"{path} is an archive: unpack it first")
     with open_text(path, settings.encoding) as text:
         head = text.read(HEAD_CHARACTERS)
-    require("\0" not in head, f"{path} is not {settings.encoding} text: leave it out, or {ENCODING_ADVICE}")
+        if extension(path) == ".json":
+            # Only what follows the first line tells JSON Lines from JSON.
+            head += text.readline(LONGEST_LINE) + text.read(100)
+    require("\0" not in head, f"{path} is not {settings.encoding} text: {ENCODING_ADVICE}")
     if settings.format != "auto":
         return settings.format
+    require(not head.startswith("<mediawiki"), f"{path} is a raw wiki dump: run WikiExtractor on it first")
     if not head.strip():
         return "text"
     return EXTENSIONS.get(extension(path)) or format_of_content(head.lstrip().split("\n"), extension(path))

@@ -20,6 +20,7 @@ def load_tokenizer(name_or_path: str | Path, cased: bool | None = None) -> PreTr
     if path.is_file() or (not described and (path / "vocab.txt").exists()):
         return read_vocabulary(path if path.is_file() else path / "vocab.txt", cased)
     require(described or not path.is_dir(), f"{path} holds no tokenizer: it has no tokenizer.json or vocab.txt")
+    require(described or not str(name_or_path).startswith((".", "/")), f"{name_or_path}: no such tokenizer folder")
     casing = {} if cased is None else {"do_lower_case": not cased}
     try:
         tokenizer = AutoTokenizer.from_pretrained(str(name_or_path), trust_remote_code=False, **casing)

@@ -1,5 +1,7 @@
 """Trains a WordPiece vocabulary that is the same on every run."""
 
+import logging
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +14,8 @@ from fastbert.data.settings import ReadSettings
 from fastbert.data.tokenizer import SPECIAL_TOKENS, bert_tokenizer
 from fastbert.errors import require
 
+log = logging.getLogger(__name__)
+
 SAMPLE_CHARACTERS = 100_000_000
 CHARACTER_COVERAGE = 0.9995
 
@@ -20,6 +24,7 @@ def train_vocabulary(files: Sequence[Path], settings: ReadSettings, size: int, c
     tokenizer = bert_tokenizer(SPECIAL_TOKENS, cased).backend_tokenizer
     alphabet = choose_alphabet(tokenizer, sample_text(files, settings), size - len(SPECIAL_TOKENS))
     require(alphabet, f"found no text in {files[0]}" + (" or the other files" if files[1:] else ""))
+    log.info("Training a vocabulary of %s tokens", f"{size:,}")
     characters = [piece for piece in alphabet if len(piece) == 1]
     trainer = WordPieceTrainer(
         vocab_size=size,
@@ -27,7 +32,7 @@ def train_vocabulary(files: Sequence[Path], settings: ReadSettings, size: int, c
         special_tokens=SPECIAL_TOKENS + alphabet,
         initial_alphabet=characters,
         limit_alphabet=len(characters),
-        show_progress=False,
+        show_progress=sys.stderr.isatty(),
     )
     tokenizer.train_from_iterator(sample_text(files, settings), trainer)
     numbers = tokenizer.get_vocab(with_added_tokens=False)

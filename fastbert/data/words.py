@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from fastbert.data.ragged import offsets
 
-HAN_CHARACTER = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
+HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 
 
 class WordFinder:
@@ -22,7 +22,7 @@ class WordFinder:
         # The segmenter's dictionary is simplified, so it is shown the simplified form of each character.
         simplify = opencc.OpenCC("t2s").convert
         self.code_points = np.zeros(size, "<u4")
-        for token in filter(HAN_CHARACTER.fullmatch, vocabulary):
+        for token in filter(re.compile(f"[{HAN}]").fullmatch, vocabulary):
             self.code_points[vocabulary[token]] = ord(simplify(token)[0])
 
     def continues_word(self, ids: np.ndarray, sentence_starts: np.ndarray) -> np.ndarray:
