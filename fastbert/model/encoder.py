@@ -1,15 +1,28 @@
 """BERT's encoder over packed tokens. It runs on the modules, and so the parameter names, of transformers."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fastbert.model.flat import call_with_weights
 from fastbert.model.packing import PackedTokens, Rows
-from fastbert_kernels import BlockWeights, Sequences, attention_block, embed_layer_norm, feed_forward_block
+from fastbert_kernels import (
+    BlockWeights,
+    Sequences,
+    add_layer_norm,
+    attention_block,
+    cross_attention,
+    embed_layer_norm,
+    feed_forward_block,
+)
+
+Context = tuple[Tensor, Sequences]
 
 
 def encode(bert: Any, tokens: PackedTokens, rows: Rows | None = None) -> Tensor:
@@ -17,16 +30,38 @@ def encode(bert: Any, tokens: PackedTokens, rows: Rows | None = None) -> Tensor:
 
     For other rows the last layer then computes nothing but keys and values.
     """
-    hidden = embed(bert.embeddings, tokens)
+    return deque(layer_outputs(bert, embed(bert.embeddings, tokens), tokens.sequences, rows), maxlen=1).pop()
+
+
+def layer_outputs(
+    bert: Any,
+    hidden: Tensor,
+    sequences: Sequences,
+    rows: Rows | None = None,
+    keys: Rows | None = None,
+    called: Container[nn.Module] = (),
+) -> Iterator[Tensor]:
+    """Each layer's output, and only `rows` of the last one's. Only `keys` are attended to.
+
+    A layer in `called` has its linear maps called, where otherwise their weights are read, and so has a norm or
+    a dropout that is in it too.
+    """
     layers = bert.encoder.layer
-    recompute = bert.training and bert.gradient_checkpointing and torch.is_grad_enabled()
     for depth, layer in enumerate(layers, start=1):
-        arguments = (layer, encode_layer, hidden, tokens.sequences, rows if depth == len(layers) else None)
-        if recompute:
-            hidden = checkpoint(call_with_weights, *arguments, use_reentrant=False)
+        function = partial(_call_layer, called) if layer in called else _fuse_layer
+        arguments = (layer, _select_rows, function, hidden, sequences, rows if depth == len(layers) else None, keys)
+        # transformers marks the layers, perhaps only some, and says how to recompute. A flattened layer has no mark.
+        marks = vars(layer)
+        if (
+            bert.training
+            and marks.get("gradient_checkpointing", bert.gradient_checkpointing)
+            and torch.is_grad_enabled()
+        ):
+            recompute = marks.get("_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
+            hidden = recompute(call_with_weights, *arguments)
         else:
             hidden = call_with_weights(*arguments)
-    return hidden
+        yield hidden
 
 
 def embed(embeddings: Any, tokens: PackedTokens) -> Tensor:
@@ -43,22 +78,56 @@ def embed(embeddings: Any, tokens: PackedTokens) -> Tensor:
     )
 
 
-def encode_layer(layer: Any, hidden: Tensor, sequences: Sequences, rows: Rows | None) -> Tensor:
+def _select_rows(
+    layer: Any, function: Any, hidden: Tensor, sequences: Sequences, rows: Rows | None, keys: Rows | None
+) -> Tensor:
+    def select(chosen: Rows | None) -> Context:
+        return (hidden, sequences) if chosen is None else (hidden.index_select(0, chosen.indices), chosen.sequences)
+
+    return function(layer, *select(rows), None if rows is None and keys is None else select(keys))
+
+
+def _fuse_layer(layer: Any, hidden: Tensor, sequences: Sequences, context: Context | None) -> Tensor:
     attention, merge, output = layer.attention.self, layer.attention.output, layer.output
     projections = (attention.query, attention.key, attention.value)
     qkv = join([linear.weight for linear in projections]), join([linear.bias for linear in projections])
     hidden = attention_block(
-        hidden if rows is None else hidden.index_select(0, rows.indices),
+        hidden,
         _block_weights(*qkv, merge),
-        sequences if rows is None else rows.sequences,
+        sequences,
         attention.num_attention_heads,
-        context=None if rows is None else (hidden, sequences),
-        attention_dropout_p=rate(attention.dropout),
+        context=context,
+        attention_dropout_p=_attention_rate(attention),
         dropout_p=rate(merge.dropout),
         eps=merge.LayerNorm.eps,
     )
     weights = _block_weights(layer.intermediate.dense.weight, layer.intermediate.dense.bias, output)
     return feed_forward_block(hidden, weights, dropout_p=rate(output.dropout), eps=output.LayerNorm.eps)
+
+
+def _call_layer(
+    called: Container[nn.Module], layer: Any, hidden: Tensor, sequences: Sequences, context: Context | None
+) -> Tensor:
+    def finish(output: Any, inner: Tensor, residual: Tensor) -> Tensor:
+        norm, dropout = output.LayerNorm, output.dropout
+        if norm in called or dropout in called:
+            return output(inner, residual)
+        return add_layer_norm(
+            output.dense(inner), residual, norm.weight, norm.bias, dropout_p=rate(dropout), eps=norm.eps
+        )
+
+    attention, (tokens, keys) = layer.attention.self, context or (hidden, sequences)
+    heads = (attention.num_attention_heads, attention.attention_head_size)
+    q = attention.query(hidden).unflatten(1, heads)
+    kv = torch.stack([attention.key(tokens), attention.value(tokens)], 1).unflatten(2, heads)
+    attended = cross_attention(q, kv, sequences, keys, _attention_rate(attention))
+    hidden = finish(layer.attention.output, attended.flatten(1), hidden)
+    return finish(layer.output, F.gelu(layer.intermediate.dense(hidden)), hidden)
+
+
+def _attention_rate(attention: Any) -> float:
+    """As in transformers, this dropout follows its owner's mode and not its own."""
+    return attention.dropout.p if attention.training else 0.0
 
 
 def rate(dropout: nn.Dropout) -> float:

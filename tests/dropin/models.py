@@ -1,0 +1,112 @@
+"""Tiny models and batches, and their comparison with transformers."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import fastbert
+from tests import DEVICE
+
+CLASSES = [name for name in fastbert.__all__ if name.startswith("Bert")]
+MASKS = {
+    "full": ["1111111"] * 4,
+    "right": ["1111111", "1110000", "1000000", "1111100"],
+    "mixed": ["0011111", "1101001", "0000000", "1111000"],
+    "zero": ["0000000"] * 4,
+}
+LABELS = ("labels", "next_sentence_label", "start_positions", "end_positions")
+
+
+def config(**changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return transformers.BertConfig(**{"vocab_size": 50, "max_position_embeddings": 16, **sizes, **rates, **changes})
+
+
+def pair(name="BertForSequenceClassification", **changes):
+    """transformers' model and a fused copy, in training mode. Biases and norms are off their starting values."""
+    stock = getattr(transformers, name)(config(**changes))
+    for parameter in stock.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.15
+    return stock.to(DEVICE), fastbert.fuse(copy.deepcopy(stock))
+
+
+def batch(name="BertForSequenceClassification", mask="right"):
+    """Some labels lie on padding."""
+    inputs = {
+        "input_ids": torch.randint(50, (4, 7)),
+        "attention_mask": torch.tensor([[int(bit) for bit in row] for row in MASKS[mask]]),
+        "token_type_ids": torch.randint(2, (4, 7)),
+    }
+    some = (torch.arange(28) % 3 == 0).view(4, 7)
+    if name == "BertForMultipleChoice":
+        inputs = {key: value.view(2, 2, 7) for key, value in inputs.items()} | {"labels": torch.tensor([1, 0])}
+    elif name == "BertForQuestionAnswering":
+        inputs |= {"start_positions": torch.tensor([2, 0, 0, 9]), "end_positions": torch.tensor([6, 4, 0, 3])}
+    elif name in ("BertForMaskedLM", "BertForPreTraining", "BertForTokenClassification"):
+        inputs["labels"] = torch.randint(2 if "Token" in name else 50, (4, 7)).where(some, -100)
+    elif name != "BertModel":
+        inputs["labels"] = torch.tensor([0, 1, 1, 0])
+    if name == "BertForPreTraining":
+        inputs["next_sentence_label"] = torch.tensor([0, 1, 1, 0])
+    return {key: value.to(DEVICE) for key, value in inputs.items()}
+
+
+def without(inputs, *names):
+    return {key: value for key, value in inputs.items() if key not in names}
+
+
+def as_documented(output, inputs):
+    """transformers' output, changed at padded positions in the way that the docs state."""
+    if "attention_mask" not in inputs:
+        return dict(output)
+    real = inputs["attention_mask"].bool().flatten(0, -2)
+    found, shown = dict(output), real.clone()
+    if "labels" in inputs and inputs["labels"].shape == real.shape:
+        shown |= inputs["labels"] != -100
+    if "last_hidden_state" in found:
+        found["last_hidden_state"] = found["last_hidden_state"] * real[..., None]
+    if "hidden_states" in found:
+        found["hidden_states"] = tuple(state * real[..., None] for state in found["hidden_states"])
+    for key in {"logits", "prediction_logits"} & found.keys():
+        found[key] = found[key] * shown[..., None] if found[key].ndim == 3 else found[key]
+    if "start_logits" in found:
+        length = real.shape[1]
+        targets = {
+            side: inputs[key].clamp(0, length) for side in ("start", "end") if (key := f"{side}_positions") in inputs
+        }
+        for target in targets.values():
+            shown |= F.one_hot(target, length + 1)[:, :length].bool()
+        for key in ("start_logits", "end_logits"):
+            found[key] = found[key].masked_fill(~shown, torch.finfo(found[key].dtype).min)
+        if targets:
+            found["loss"] = (
+                sum(
+                    F.cross_entropy(found[f"{side}_logits"], target, ignore_index=length)
+                    for side, target in targets.items()
+                )
+                / 2
+            )
+    return found
+
+
+def results(model, inputs, adjust=False):
+    """Outputs by name, and the gradient of every parameter that gets one."""
+    model.zero_grad()
+    output = model(**inputs)
+    found = as_documented(output, inputs) if adjust else dict(output)
+    loss = found.get("loss")
+    if loss is None:
+        loss = sum(value.float().sin().mean() for value in found.values() if torch.is_tensor(value))
+    loss.backward()
+    return found | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same(stock, fused, inputs, adjust=True):
+    expected, found = results(stock, inputs, adjust), results(fused, inputs)
+    if adjust and fused.training and "labels" in inputs and getattr(fused, "output_logits", None) is False:
+        del expected["prediction_logits" if "prediction_logits" in expected else "logits"]
+    assert list(found) == list(expected)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
