@@ -35,10 +35,22 @@ def draw_seed(device: torch.device, *rates: float) -> Tensor | None:
 
 @triton.jit
 def _random_words(seed, row, group, plane, call):
-    """128 random bits. Each coordinate has a Philox counter of its own, so none wraps on a large input."""
-    zero = (row * 0 + group * 0).to(tl.int32)
-    # Seven rounds are the fewest that pass BigCrush (Salmon et al., 2011).
-    return tl.philox(seed, (zero + row).to(tl.int32), zero + group, zero + plane, zero + call, 7)
+    """128 bits of Philox 4x32. Each coordinate has a counter of its own, so none wraps on a large input.
+
+    Seven rounds are the fewest that pass BigCrush (Salmon et al., 2011). The bits are those of `tl.philox`,
+    which spends two instructions on each product where this spends one.
+    """
+    zero = (row * 0 + group * 0).to(tl.uint32)
+    a, b = zero + row.to(tl.uint32), zero + tl.cast(group, tl.uint32)
+    c, d = zero + tl.cast(plane, tl.uint32), zero + call
+    low_key, high_key = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(7):
+        left, right = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, b = (right >> 32).to(tl.uint32) ^ b ^ low_key, right.to(tl.uint32)
+        c, d = (left >> 32).to(tl.uint32) ^ d ^ high_key, left.to(tl.uint32)
+        low_key = tl.add(low_key, 0x9E3779B9, sanitize_overflow=False)
+        high_key = tl.add(high_key, 0xBB67AE85, sanitize_overflow=False)
+    return a, b, c, d
 
 
 @triton.jit

@@ -70,8 +70,8 @@ def test_no_score_matrix_is_saved():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
         attention(randn(256, 3, 1, 16).half().requires_grad_(), bounds([256]), 256, 0.1)
-    qkv_and_out, log_sums, one_bit_a_score = 256 * 4 * 16 * 2, 256 * 4, 256 * 256 // 8
-    assert sum(saved) <= qkv_and_out + log_sums + one_bit_a_score + 16
+    qkv_and_out, padded_rows = 256 * 4 * 16 * 2, 256 + 64
+    assert sum(saved) <= qkv_and_out + padded_rows * (4 + 256 // 8) + 16
 
 
 @pytest.mark.parametrize(("lengths", "tokens"), [([], 0), ([0, 0], 0), ([], 3), ([0], 3)])

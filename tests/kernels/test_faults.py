@@ -5,10 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch.utils.checkpoint import checkpoint
 
 import fastbert_kernels as ops
 from fastbert_kernels import backend, dropout
+from fastbert_kernels.dropout import _random_words
 from tests import DEVICE
 from tests.kernels.compare import bounds, randn, run
 from tests.kernels.test_blocks import block_weights
@@ -133,6 +136,23 @@ def test_masks_have_the_rate_and_no_pattern(head, rate):
     others = [draw(seed=seed + 1), draw(seed=seed + (1 << 32)), draw(first=1 << 24), draw(head=1)]
     for other in [*others, *(keep.roll(shift) for shift in (1, 2, 8, 32, 256))]:
         assert abs((keep * other).mean()) < 4.5 * sigma**2 / 256
+
+
+@triton.jit
+def _both_generators(Out, Seed):
+    seed, rows = tl.load(Seed), tl.arange(0, 64) * 33_554_431
+    ours, tritons = (
+        _random_words(seed, rows, 5, 6, 3),
+        tl.philox(seed, rows, rows * 0 + 5, rows * 0 + 6, rows * 0 + 3, 7),
+    )
+    for i in tl.static_range(4):
+        tl.store(Out + 64 * i + tl.arange(0, 64), ours[i] == tritons[i])
+
+
+def test_the_generator_is_philox():
+    agree = torch.zeros(256, dtype=torch.int8, device=DEVICE)
+    _both_generators[(1,)](agree, dropout.draw_seed(DEVICE, 0.1))
+    assert agree.all()
 
 
 def test_the_reference_drops_at_the_same_rate_and_scale():

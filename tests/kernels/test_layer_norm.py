@@ -8,7 +8,7 @@ from tests.kernels.compare import assert_as_exact_as_pytorch, mask, randn, run
 pytestmark = pytest.mark.usefixtures("guarded")
 
 
-@pytest.mark.parametrize(("rows", "width", "rate"), [(19, 768, 0.1), (70, 100, 0.0), (9, 4096, 0.5), (40, 7, 0.1)])
+@pytest.mark.parametrize(("rows", "width", "rate"), [(19, 768, 0.1), (70, 100, 0.0), (9, 4096, 0.5), (40, 30, 0.1)])
 def test_matches_pytorch(dtype, rows, width, rate, monkeypatch):
     monkeypatch.setattr(launch, "BACKWARD_PROGRAMS", 3)
     keep = mask(rate, rows, width)

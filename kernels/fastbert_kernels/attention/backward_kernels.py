@@ -18,6 +18,7 @@ from fastbert_kernels.attention.tiles import (
     load_keep,
     load_tile,
     locate,
+    padded_row,
     span,
     store_tile,
 )
@@ -31,14 +32,6 @@ def _store_bias_sums(BiasSums, sums, part, sequence, row, head, HEADS: tl.conste
     dims = tl.arange(0, sums.shape[0])
     slot = row // SLOT_ROWS + sequence
     tl.store(BiasSums + ((slot * 3 + part) * HEADS + head) * DIM + dims, sums, mask=dims < DIM)
-
-
-@triton.jit
-def _score_gradient(weights, grad_weights, delta, keep, keep_scale):
-    if keep is None:
-        return weights * (grad_weights - delta)
-    else:
-        return weights * tl.where(keep, grad_weights * keep_scale - delta, -delta)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "short"])
@@ -55,15 +48,15 @@ def attention_query_gradient_kernel(
         return
 
     q_at, k_at = q_start * Q_STRIDE + head * DIM, k_start * K_STRIDE + head * DIM
-    out_at, row_at = (q_start * HEADS + head) * DIM, head.to(tl.int64) * q_tokens + q_start
+    rows, row = padded_row(q_tokens, sequences), padded_row(q_start, sequence)
+    out_at, row_at = (q_start * HEADS + head) * DIM, head * rows + row
     queries, keys = first + tl.arange(0, QUERIES), tl.arange(0, KEYS)[None, :]
-    live = queries < q_length
     q = load_tile(Q + q_at, Q_STRIDE, first, q_length, QUERIES, DIM)
     grad_out = load_tile(GradOut + out_at, HEADS * DIM, first, q_length, QUERIES, DIM)
     out = load_tile(Out + out_at, HEADS * DIM, first, q_length, QUERIES, DIM)
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
-    tl.store(Deltas + row_at + queries, delta, mask=live)
-    log_sums = tl.load(LogSums + row_at + queries, mask=live, other=float("inf"))
+    tl.store(Deltas + row_at + queries, delta)
+    log_sums = tl.load(LogSums + row_at + queries)
 
     grad_q = tl.zeros(q.shape, tl.float32)
     for first_key in range(0, k_length, KEYS):
@@ -73,11 +66,10 @@ def attention_query_gradient_kernel(
         grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
         weights = tl.exp2(scores * (LOG2_E / DIM**0.5) - log_sums[:, None])
         weights = tl.where(keys < k_length - first_key, weights, 0.0)
-        keep = None
         if Keep is not None:
-            Words = Keep + (head * words).to(tl.int64) * q_tokens + q_start
-            keep = load_keep(Words, q_tokens, queries[:, None], live[:, None], first_key, keys, KEYS)
-        grad_scores = _score_gradient(weights, grad_weights, delta[:, None], keep, keep_scale)
+            keep = tl.trans(load_keep(Keep + head * words * rows + row, rows, queries, first_key, KEYS))
+            grad_weights = dropped(grad_weights, keep, keep_scale)
+        grad_scores = weights * (grad_weights * keep_scale - delta[:, None])
         grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
 
     grad_q *= DIM**-0.5
@@ -107,7 +99,8 @@ def attention_key_gradient_kernel(
     if (k_length > short) if SHORT else (k_length <= short) | (first_key >= k_length):
         return
 
-    out_at, row_at = (q_start * HEADS + head) * DIM, head.to(tl.int64) * q_tokens + q_start
+    rows, row = padded_row(q_tokens, sequences), padded_row(q_start, sequence)
+    out_at, row_at = (q_start * HEADS + head) * DIM, head * rows + row
     k = load_tile(K + k_at, K_STRIDE, first_key, k_length, KEYS, DIM)
     v = load_tile(V + k_at, K_STRIDE, first_key, k_length, KEYS, DIM)
     keys = tl.arange(0, KEYS)[:, None]
@@ -115,27 +108,28 @@ def attention_key_gradient_kernel(
     grad_q_sums = tl.zeros((k.shape[1], QUERIES), tl.float32)
     for first in range(0, q_length, QUERIES):
         queries = first + tl.arange(0, QUERIES)
-        live = queries < q_length
         q = load_tile(Q + q_at, Q_STRIDE, first, q_length, QUERIES, DIM)
         grad_out = load_tile(GradOut + out_at, HEADS * DIM, first, q_length, QUERIES, DIM)
-        log_sums = tl.load(LogSums + row_at + queries, mask=live, other=float("inf"))
+        log_sums = tl.load(LogSums + row_at + queries)
         if SHORT:
             out = load_tile(Out + out_at, HEADS * DIM, first, q_length, QUERIES, DIM)
             delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
         else:
-            delta = tl.load(Deltas + row_at + queries, mask=live, other=0.0)
+            delta = tl.load(Deltas + row_at + queries)
         scores = tl.dot(k, tl.trans(q), input_precision=PRECISION)
+        grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
         weights = tl.exp2(scores * (LOG2_E / DIM**0.5) - log_sums[None, :])
         if SHORT:
             weights = tl.where(keys < k_length, weights, 0.0)
-        keep, kept = None, weights
+        kept = weights
         if Keep is not None:
-            Words = Keep + (head * words).to(tl.int64) * q_tokens + q_start
-            keep = load_keep(Words, q_tokens, queries[None, :], live[None, :], first_key, keys, KEYS)
+            keep = load_keep(Keep + head * words * rows + row, rows, queries, first_key, KEYS)
             kept = dropped(weights, keep, keep_scale)
+            # The mask is used once: holding it for a second use costs a third more instructions.
+            grad_scores = (kept * keep_scale * grad_weights - weights * delta[None, :]).to(q.dtype)
+        else:
+            grad_scores = (weights * (grad_weights - delta[None, :])).to(q.dtype)
         grad_v = tl.dot(kept.to(v.dtype), grad_out, grad_v, input_precision=PRECISION)
-        grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
-        grad_scores = _score_gradient(weights, grad_weights, delta[None, :], keep, keep_scale).to(q.dtype)
         grad_k = tl.dot(grad_scores, q, grad_k, input_precision=PRECISION)
         if SHORT:
             grad_q = tl.dot(tl.trans(k), grad_scores, input_precision=PRECISION) * DIM**-0.5

@@ -10,6 +10,7 @@ from fastbert_kernels.attention.tiles import (
     load_keep,
     load_tile,
     locate,
+    padded_row,
     span,
     store_tile,
 )
@@ -23,7 +24,7 @@ def attention_mask_kernel(
     Keep, Seed, threshold, QBounds, KBounds, sequences, q_tokens, k_tokens, q_longest, k_longest, words,
     HEADS: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    """Keep is [heads, words, tokens]. Drawn once here, it is read by forward and by backward."""
+    """Keep is [heads, words, padded rows]. Drawn once here, it is read by forward and by backward."""
     sequence, head, first = locate(q_longest, HEADS, QUERIES)
     q_start, q_length = span(QBounds, sequence, sequences, q_tokens)
     _, k_length = span(KBounds, sequence, sequences, k_tokens)
@@ -31,10 +32,11 @@ def attention_mask_kernel(
         return
     seed = tl.load(Seed)
     queries = first + tl.arange(0, QUERIES)
-    Keep += (head * words).to(tl.int64) * q_tokens + q_start + queries
+    rows = padded_row(q_tokens, sequences)
+    Keep += head * words * rows + padded_row(q_start, sequence) + queries
     for word in range(tl.minimum(tl.cdiv(k_length, 32), words)):
         tl.store(Keep, keep_word(seed, q_start + queries, word, head, threshold), mask=queries < q_length)
-        Keep += q_tokens
+        Keep += rows
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -58,7 +60,7 @@ def attention_forward_kernel(
     K += k_start * K_STRIDE + head * DIM
     V += k_start * K_STRIDE + head * DIM
     queries, keys = first + tl.arange(0, QUERIES), tl.arange(0, KEYS)[None, :]
-    live = queries < q_length
+    rows, row = padded_row(q_tokens, sequences), padded_row(q_start, sequence)
     scale: tl.constexpr = LOG2_E / DIM**0.5
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -74,12 +76,12 @@ def attention_forward_kernel(
         total = total * shrink + tl.sum(weights, 1)
         peak = new_peak
         if Keep is not None:
-            Words = Keep + (head * words).to(tl.int64) * q_tokens + q_start
-            keep = load_keep(Words, q_tokens, queries[:, None], live[:, None], first_key, keys, KEYS)
+            keep = tl.trans(load_keep(Keep + head * words * rows + row, rows, queries, first_key, KEYS))
             weights = dropped(weights, keep, keep_scale)
         v = load_tile(V, K_STRIDE, first_key, k_length, KEYS, DIM)
         out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision=PRECISION)
 
     total = tl.where(k_length > 0, total, 1.0)
     store_tile(Out, HEADS * DIM, first, q_length, out * (keep_scale / total)[:, None], DIM)
-    tl.store(LogSums + head.to(tl.int64) * q_tokens + q_start + queries, peak + tl.log2(total), mask=live)
+    # Infinity gives the rows that pad the last tile a weight of zero in backward.
+    tl.store(LogSums + head * rows + row + queries, tl.where(queries < q_length, peak + tl.log2(total), float("inf")))

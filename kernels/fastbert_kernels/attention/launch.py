@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastbert_kernels import dropout
 from fastbert_kernels.attention import backward_kernels, forward_kernels
+from fastbert_kernels.attention.tiles import PADDING
 from fastbert_kernels.backend import ceil_div, dot_precision, launch, power_of_two
 from fastbert_kernels.sequences import Sequences
 
@@ -29,7 +30,7 @@ class Tiles(NamedTuple):
 
 # By bytes an element and padded head size. Every entry fits the 99 KB of shared memory of consumer cards.
 TILES = {
-    (2, 64): Tiles(Tile(64, 64, 4, 3), Tile(32, 128, 8, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+    (2, 64): Tiles(Tile(64, 64, 4, 3), Tile(32, 128, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
     (2, 128): Tiles(Tile(64, 64, 4, 2), Tile(32, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
     (4, 64): Tiles(Tile(32, 32, 8, 2), Tile(16, 32, 8, 1), Tile(32, 32, 8, 1), Tile(16, 32, 8, 1)),
     (4, 128): Tiles(Tile(32, 32, 8, 1), Tile(16, 32, 8, 1), Tile(32, 32, 8, 1), Tile(16, 32, 8, 1)),
@@ -79,8 +80,9 @@ class Attention:
         """The output, each row's log2 of its softmax sum, and the dropout mask."""
         q, threshold, tile = self.qkv[0], dropout.threshold(self.rate), self.tiles.forward
         out = q.new_empty(q.shape)
-        log_sums = q.new_empty((self.heads, self.tokens), dtype=torch.float32)
-        keep = q.new_empty((self.heads, self.words if threshold else 0, self.tokens), dtype=torch.int32)
+        rows = (self.tokens // PADDING.value + self.sequences) * PADDING.value
+        log_sums = q.new_empty((self.heads, rows), dtype=torch.float32)
+        keep = q.new_empty((self.heads, self.words if threshold else 0, rows), dtype=torch.int32)
         if threshold:
             grid, kernel = self._grid(self.q_longest, 128, slack=False), forward_kernels.attention_mask_kernel
             launch(kernel, grid, keep, seed, threshold, *self.layout, HEADS=self.heads, QUERIES=128)

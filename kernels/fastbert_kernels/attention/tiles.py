@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# No tile has more queries than this.
+PADDING = tl.constexpr(64)
 
 
 @triton.jit
@@ -55,14 +57,21 @@ def fill_unattended(Head, stride, first, longest, length, is_slack, DIM: tl.cons
 
 
 @triton.jit
-def load_keep(Words, tokens, queries, live, first_key, keys, KEYS: tl.constexpr):
-    """Unpack the saved mask. `queries` and `keys` (0 to KEYS) broadcast to the tile, either way round."""
-    Words += tl.cast(first_key // 32, tl.int64) * tokens
-    bits = tl.load(Words + queries, mask=live, other=0)
-    for word in tl.static_range(1, KEYS // 32):
-        Words += tokens
-        bits = tl.where(keys >= 32 * word, tl.load(Words + queries, mask=live, other=0), bits)
-    return (bits & (1 << (keys % 32))) != 0
+def padded_row(row, sequence):
+    """Where a sequence that starts at `row` has its rows of LogSums, Deltas and Keep.
+
+    There each sequence starts on a tile's edge and owns whole tiles, so the inner loops read them in wide,
+    unchecked loads. `padded_row(tokens, sequences)` is the length of those buffers.
+    """
+    return (row // PADDING + sequence).to(tl.int64) * PADDING
+
+
+@triton.jit
+def load_keep(Words, rows, queries, first_key, KEYS: tl.constexpr):
+    """Unpack a tile of the saved mask, as [keys, queries]."""
+    words = tl.load(Words + (first_key // 32 + tl.arange(0, KEYS // 32)[:, None]) * rows + queries[None, :])
+    bits = words[:, None, :] & (1 << tl.arange(0, 32))[None, :, None]
+    return tl.reshape(bits, (KEYS, queries.shape[0])) != 0
 
 
 @triton.jit

@@ -12,9 +12,9 @@ from fastbert_kernels.sums import column_sums
 
 PASS_TILE = {"ROWS": 2, "COLUMNS": 1024}
 ROWS_PER_SUM = 64
-# By bytes an element.
+# By bytes an element. Left to itself, ptxas spills to stay within 128 registers.
 MATMUL_TILES = {
-    2: {"ROWS": 128, "COLUMNS": 128, "STEP": 64, "num_warps": 8, "num_stages": 3},
+    2: {"ROWS": 128, "COLUMNS": 128, "STEP": 64, "num_warps": 8, "num_stages": 3, "maxnreg": 255},
     4: {"ROWS": 64, "COLUMNS": 64, "STEP": 16, "num_warps": 8, "num_stages": 2},
 }
 
