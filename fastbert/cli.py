@@ -9,7 +9,7 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, get_args, get_origin
 
 from jsonargparse import ArgumentParser, set_parsing_settings
@@ -21,7 +21,10 @@ COMMANDS = {
     "sample": "show pre-training examples as the model receives them",
     "pretrain": "pre-train BERT on a corpus",
     "finetune": "fine-tune a BERT on a labelled file",
-    "evaluate": "score a BERT on a corpus",
+    "evaluate": "score a BERT on a corpus or a labelled file",
+    "predict": "write an answer for each row of a file",
+    "embed": "write a vector for each text or token of a file",
+    "doctor": "check this machine, and each kernel on its GPU",
 }
 
 
@@ -50,30 +53,33 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
     return settings_class(**{field.name: values[field.name] for field in fields})
 
 
-def dispatch(arguments: Sequence[str]) -> None:
+def dispatch(arguments: Sequence[str], program: str, commands: Mapping[str, str]) -> None:
     # The deepspeed launcher puts this flag first, and also sets LOCAL_RANK.
     name, *flags = [word for word in arguments if not word.startswith("--local_rank=")] or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: fastbert COMMAND [--help]\n", *(f"  {n:10}{job}" for n, job in COMMANDS.items()), sep="\n")
+        print(f"usage: {program} COMMAND [--help]\n", *(f"  {n:10}{job}" for n, job in commands.items()), sep="\n")
         return
-    if name not in COMMANDS:
-        raise InputError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
-    command = importlib.import_module(f"fastbert.commands.{name}")
-    command.run(parse(command.Settings, f"fastbert {name}", flags))
+    if name not in commands:
+        raise InputError(f"unknown command {name!r}: choose from {', '.join(commands)}")
+    command = importlib.import_module(f"{program}.commands.{name}")
+    command.run(parse(command.Settings, f"{program} {name}", flags))
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    log = logging.getLogger("fastbert")
+def main(
+    arguments: Sequence[str] | None = None, program: str = "fastbert", commands: Mapping[str, str] = COMMANDS
+) -> None:
+    """`program` is the package that holds the commands: the benchmarks have their own."""
+    log = logging.getLogger(program)
     log.handlers = [logging.StreamHandler()]
     log.propagate = False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        dispatch(sys.argv[1:] if arguments is None else arguments)
+        dispatch(sys.argv[1:] if arguments is None else arguments, program, commands)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would fail again flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError) as error:
-        print(f"fastbert: {error}", file=sys.stderr)
+        print(f"{program}: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

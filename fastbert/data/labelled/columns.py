@@ -57,6 +57,13 @@ class Columns:
         layout = next((names for names in layouts if names and all(plain_name(n) in self.names for n in names)), ())
         return [self.find(name, flag) for name in layout]
 
+    def named(self, given: Sequence[str], layouts: Sequence[Sequence[str]], flag: str) -> list[int]:
+        """The columns that a flag gives, or else those of the first layout that the table has."""
+        found = [self.find(name, flag) for name in given] or self.first_of(layouts, flag)
+        if not found:
+            self.refuse(f"expected {' and '.join(map(repr, layouts[0]))}", flag)
+        return found
+
     def values(self, column: int) -> list[str]:
         return [str(row.cells[column]) for row in self.table.sample if row.cells[column] not in (None, "")]
 

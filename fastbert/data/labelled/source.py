@@ -1,5 +1,6 @@
 """A user's file of examples, with a tally of all in it that could not be used as it stood."""
 
+import hashlib
 import logging
 from collections import Counter
 from pathlib import Path
@@ -11,16 +12,24 @@ log = logging.getLogger(__name__)
 
 
 class Source:
-    """With LabelSettings it is read for its labels too. `columns` names those that a model was trained on."""
+    """With LabelSettings it is read for its labels too.
 
-    def __init__(self, name: str, settings: FileSettings, columns: dict[str, list[str]] | None = None) -> None:
-        self.path, self.settings, self.columns = Path(name).expanduser(), settings, columns or {}
+    `columns` names the text and label columns: before reading those to prefer, and after it those that were read.
+    """
+
+    def __init__(self, name: str, settings: FileSettings) -> None:
+        self.path, self.settings = Path(name).expanduser(), settings
+        self.columns: dict[str, list[str]] = {}
         self.labelled = isinstance(settings, LabelSettings)
         self.label = settings.label if isinstance(settings, LabelSettings) else None
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
         require(self.path.exists(), f"{name}: no such file")
         require(self.path.is_file(), f"{name} is not a regular file")
+
+    def fingerprint(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def note(self, what: str, place: str) -> None:
         self.counts[what] += 1

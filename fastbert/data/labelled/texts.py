@@ -30,12 +30,13 @@ def cell_text(value: Any, source: Source, place: str) -> str:
 
 def _announce(source: Source, columns: Columns, texts: list[int], label: list[int]) -> None:
     chosen = {"text": texts, "label": label}
-    source.columns = {role: [columns.table.names[n] for n in found] for role, found in chosen.items()}
+    names = {role: [columns.table.names[n] for n in found] for role, found in chosen.items()}
+    source.columns = {role: found for role, found in names.items() if all(found)}
     described = "; ".join(f"{role} in column {columns.describe(found)}" for role, found in chosen.items() if found)
     log.info("%s: %s%s", source.path, described, "" if any(columns.names) else "; no header")
 
 
-def _fits(source: Source, row: Row, width: int) -> bool:
+def fits(source: Source, row: Row, width: int) -> bool:
     """Leaving out a row is no option where each must get an answer."""
     if not any(row.cells[width:]):
         return True
@@ -55,7 +56,7 @@ def read_texts(source: Source, choices: bool = False) -> Iterator[Texts]:
     opening = columns.first_of([["sent2"]], "--text") if choices and columns.names[wanted[0]] == "sent1" else []
     _announce(source, columns, wanted, label)
     for row in table.rows:
-        if not _fits(source, row, len(table.names)):
+        if not fits(source, row, len(table.names)):
             continue
         cells = [row.cells[n] for n in wanted]
         cells = [part for cell in cells for part in (cell if choices and isinstance(cell, list) else [cell])]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,17 @@ from fastbert.data.ragged import offsets, ranges
 from fastbert.errors import require
 from fastbert.model.packing import Batch
 from fastbert.tasks.finetuning.inputs import Inputs, Segments, Splitter
+from fastbert.tasks.finetuning.options import Options
 
 Outputs = Sequence[tuple[np.ndarray, Tensor]]
+
+
+class Setup(NamedTuple):
+    """What examples need to know of the model that they are for."""
+
+    config: Any
+    splitter: Splitter
+    options: Options
 
 
 @lru_cache(maxsize=1)
@@ -26,22 +35,21 @@ def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
 class Examples:
     """A task's `TrainingData` and `ScoringData`. An example is one sequence, unless the task says otherwise.
 
-    `seed` is given for training, where it orders the epochs.
+    `seed` is given only for training, where it orders the epochs.
     """
 
     model_class: ClassVar[Any]
     loss_names: tuple[str, ...] = ("loss",)
     inputs: Inputs
 
-    def __init__(
-        self, records: Sequence[Any], source: Source, config: Any, splitter: Splitter, seed: int | None = None
-    ) -> None:
-        self.records, self.source, self.config, self.splitter, self.seed = records, source, config, splitter, seed
+    def __init__(self, records: Sequence[Any], source: Source, setup: Setup, seed: int | None = None) -> None:
+        self.records, self.source, self.seed = records, source, seed
+        self.config, self.splitter, self.options = setup
         self.prepare()
         self.count = len(self.output_counts())
         source.require_examples(self.count)
         pairs = (self.inputs.first_lengths < self.inputs.lengths).any()
-        require(config.type_vocab_size > 1 or not pairs, "--model has one segment embedding, and pairs need two")
+        require(self.config.type_vocab_size > 1 or not pairs, "--model has one segment embedding, and pairs need two")
 
     @staticmethod
     def read(source: Source) -> Iterable[Any]:
@@ -51,7 +59,14 @@ class Examples:
     @classmethod
     def head_settings(cls, records: Sequence[Any], source: Source) -> dict[str, Any]:
         """What the config of a model trained on these records must say."""
-        return {}
+        return named_labels(["LABEL_0", "LABEL_1"])
+
+    def trained_options(self) -> Options:
+        """To save with a model that was trained on these examples."""
+        return self.options
+
+    def trained_setup(self) -> Setup:
+        return Setup(self.config, self.splitter, self.trained_options())
 
     def prepare(self) -> None:
         """Sets `inputs`, and the targets if the source is labelled."""
@@ -74,6 +89,11 @@ class Examples:
     def scores(self, logits: Tensor) -> dict[str, float]:
         raise NotImplementedError
 
+    @property
+    def most_tokens(self) -> int:
+        """In one example."""
+        return self.splitter.seq_len
+
     def output_counts(self) -> np.ndarray:
         return np.ones_like(self.inputs.lengths)
 
@@ -86,6 +106,12 @@ class Examples:
     def step_numbers(self, step: int, batch_size: int) -> np.ndarray:
         epoch, turn = divmod(step - 1, self.steps_in_epoch(batch_size))
         return _epoch_order(self.seed, epoch, self.count)[turn * batch_size : (turn + 1) * batch_size]
+
+    def by_length(self, tokens: int) -> list[np.ndarray]:
+        """All the numbers, in passes of about `tokens`. On a CPU, neighbours of equal length attend as one batch."""
+        lengths = self.lengths(np.arange(self.count))
+        order = np.argsort(lengths, kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // tokens)) + 1)
 
     def in_order(self, outputs: Outputs) -> Tensor:
         numbers, counts = np.concatenate([numbers for numbers, _ in outputs]), self.output_counts()
@@ -105,6 +131,10 @@ class Examples:
         """For records of texts: the place of each, and its texts' token ids."""
         ids = self.splitter.ids(text for record in self.records for text in record.texts)
         return ((record.place, [next(ids) for _ in record.texts]) for record in self.records)
+
+    def whole_texts(self) -> Inputs:
+        """For records of one text or a pair: a sequence for each."""
+        return self.splitter.inputs(self.fitted(place, segments) for place, segments in self.segments())
 
     @property
     def label_names(self) -> list[str]:
@@ -132,6 +162,10 @@ class Examples:
 def label_settings(labels: Iterable[str], source: Source) -> dict[str, Any]:
     names = distinct_labels(labels)
     require(len(names) > 1, f"{source.path} has only the label {names[0]!r}, and training needs two or more")
+    return named_labels(names)
+
+
+def named_labels(names: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
 
 

@@ -10,6 +10,7 @@ from tokenizers import Encoding, Tokenizer
 
 from fastbert.data.ragged import offsets, ranges
 from fastbert.data.tokenizer import plain_definition
+from fastbert.model.packing import Batch
 
 Segments = Sequence[Sequence[int]]
 
@@ -35,11 +36,19 @@ class Inputs:
         self.lengths, self.first_lengths = np.array(lengths, np.int64), np.array(firsts, np.int64)
         self.starts = offsets(self.lengths)
 
-    def take(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The token ids, segment ids and lengths of these sequences."""
-        lengths, starts = self.lengths[numbers], self.starts[numbers]
-        places = ranges(starts, lengths)
-        return self.ids[places], places >= (starts + self.first_lengths[numbers]).repeat(lengths), lengths
+    def places(self, numbers: np.ndarray) -> np.ndarray:
+        """Where in `ids` these sequences' tokens lie."""
+        return ranges(self.starts[numbers], self.lengths[numbers])
+
+    def first_rows(self, numbers: np.ndarray) -> np.ndarray:
+        """The [CLS] rows in a batch of these sequences."""
+        return offsets(self.lengths[numbers])[:-1]
+
+    def pack(self, numbers: np.ndarray, rows: np.ndarray | None, terms: int, **targets: np.ndarray) -> Batch:
+        """`terms` counts what the batch adds to the mean loss."""
+        lengths, places = self.lengths[numbers], self.places(numbers)
+        second = places >= (self.starts[numbers] + self.first_lengths[numbers]).repeat(lengths)
+        return Batch.pack(self.ids[places], second, lengths, rows=rows, counts=(terms,), **targets)
 
 
 class Splitter:

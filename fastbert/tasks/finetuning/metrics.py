@@ -1,6 +1,17 @@
 """The tasks' measures, as fractions of 1. One that is undefined is 0."""
 
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
 import numpy as np
+
+from fastbert.data.labelled.tagged import CHINESE
+
+PREFIXED = re.compile(r"([OBIESLUM])(?:[-_](.*))?", re.IGNORECASE)
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def _ratio(above: float, below: float) -> float:
@@ -32,3 +43,49 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 def correlations(gold: np.ndarray, found: np.ndarray) -> dict[str, float]:
     return {"pearson": _pearson(gold, found), "spearman": _pearson(_ranks(gold), _ranks(found))}
+
+
+def marks_entities(tags: Iterable[str]) -> bool:
+    """Parts of speech and numbered tags do not."""
+    return any(tag.upper() == "O" or tag.upper().startswith(("B-", "I-")) for tag in tags)
+
+
+def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """The type, first word and end of each, by CoNLL's rules: an I- tag that follows no B- begins one too."""
+    found: list[tuple[str, int, int]] = []
+    open_kind = None
+    for number, tag in enumerate(tags):
+        prefixed = PREFIXED.fullmatch(tag)
+        prefix, kind = (prefixed[1].upper(), prefixed[2] or "") if prefixed else ("I", tag)
+        if prefix != "O":
+            goes_on = kind == open_kind and prefix not in "BSU"
+            found.append((kind, found.pop()[1] if goes_on else number, number + 1))
+        open_kind = kind if prefix in "BIM" else None
+    return found
+
+
+def entity_scores(gold: Sequence[Sequence[str]], found: Sequence[Sequence[str]]) -> dict[str, float]:
+    wanted, given = ({(n, *entity) for n, tags in enumerate(x) for entity in entities(tags)} for x in (gold, found))
+    right = len(wanted & given)
+    return {
+        "f1": _ratio(2 * right, len(wanted) + len(given)),
+        "precision": _ratio(right, len(given)),
+        "recall": _ratio(right, len(wanted)),
+    }
+
+
+def _answer_words(text: str, chinese: bool) -> list[str]:
+    text = text.lower().translate(NO_PUNCTUATION)
+    if chinese:
+        text = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
+        text = re.sub(CHINESE, r" \g<0> ", text)
+    return re.sub(r"\b(a|an|the)\b", " ", text).split()
+
+
+def answer_scores(answer: str, golds: Sequence[str], question: str) -> tuple[float, float]:
+    """SQuAD's exact match and F1 against the nearest gold answer. For a Chinese question each character is a word."""
+    chinese = bool(re.search(CHINESE, question))
+    given = _answer_words(answer, chinese)
+    wanted = [words for gold in golds if (words := _answer_words(gold, chinese))] or [[]]
+    overlaps = (_ratio(2 * (Counter(given) & Counter(words)).total(), len(given) + len(words)) for words in wanted)
+    return (1.0, 1.0) if given in wanted else (0.0, max(overlaps))

@@ -12,17 +12,11 @@ from transformers import BertForSequenceClassification
 from fastbert.data.labelled.labels import with_numbers
 from fastbert.data.labelled.source import Source
 from fastbert.data.labelled.texts import Texts, read_texts
-from fastbert.data.ragged import offsets
 from fastbert.model.encoder import encode
 from fastbert.model.heads import pool
 from fastbert.model.packing import Batch
-from fastbert.tasks.finetuning.examples import Examples, label_settings
+from fastbert.tasks.finetuning.examples import Examples, label_settings, named_labels
 from fastbert.tasks.finetuning.metrics import class_scores, correlations
-
-
-def pooled(model: Any, batch: Batch) -> Tensor:
-    sequences = len(batch["token_bounds"]) - 1
-    return pool(model.bert, encode(model.bert, batch.tokens, batch.rows)[:sequences])
 
 
 class Classify(Examples):
@@ -38,21 +32,20 @@ class Classify(Examples):
         return labels | {"problem_type": "single_label_classification"}
 
     def prepare(self) -> None:
-        self.inputs = self.splitter.inputs(self.fitted(place, segments) for place, segments in self.segments())
+        self.inputs = self.whole_texts()
         self.gold = self.targets() if self.source.labelled else np.zeros(len(self.records), np.int64)
 
     def targets(self) -> np.ndarray:
         return self.label_numbers([(record.place, record.label) for record in self.records])
 
     def batch(self, numbers: np.ndarray) -> Batch:
-        ids, types, lengths = self.inputs.take(numbers)
         labels = self.gold[numbers].view(np.int64)
-        return Batch.pack(
-            ids, types, lengths, rows=offsets(lengths)[:-1], counts=(len(numbers),), sequence_labels=labels
-        )
+        return self.inputs.pack(numbers, self.inputs.first_rows(numbers), len(numbers), sequence_labels=labels)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
-        return model.classifier(model.dropout(pooled(model, batch))).float()
+        # Rows beyond one for each sequence are slack.
+        first_rows = encode(model.bert, batch.tokens, batch.rows)[: len(batch["token_bounds"]) - 1]
+        return model.classifier(model.dropout(pool(model.bert, first_rows))).float()
 
     def loss_sums(self, model: Any, batch: Batch) -> Tensor:
         return F.cross_entropy(self.outputs(model, batch), batch["sequence_labels"], reduction="sum")[None]
@@ -74,7 +67,7 @@ class Regress(Classify):
 
     @classmethod
     def head_settings(cls, records: Sequence[Texts], source: Source) -> dict[str, Any]:
-        return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
+        return named_labels(["score"]) | {"problem_type": "regression"}
 
     def targets(self) -> np.ndarray:
         return np.array([float(record.label) for record in self.records])
