@@ -27,18 +27,21 @@ class Encoder:
 
     def encode(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the sentences, and each sentence's offset in them."""
-        if not (self.stops_at_spaces and sentences):
+        if not self.stops_at_spaces:
             return self.encode_each(sentences)
         numbers: dict[str, int] = defaultdict(count().__next__)
-        words = np.fromiter(map(numbers.__getitem__, " ".join(sentences).split(" ")), np.int64)
+        spellings = chain.from_iterable(sentence.split(" ") for sentence in sentences)
+        words = np.fromiter(map(numbers.__getitem__, spellings), np.int64)
         word_counts = np.fromiter((sentence.count(" ") + 1 for sentence in sentences), np.int64)
         ids, edges = self.encode_each(list(numbers))
         lengths = np.diff(edges)[words]
         return ids[ranges(edges[words], lengths)], offsets(lengths)[offsets(word_counts)]
 
     def encode_each(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        batches = (texts[start : start + TEXTS_A_CALL] for start in range(0, len(texts), TEXTS_A_CALL))
-        encode = self.tokenizer.encode_batch_fast
-        encoded = [encoding.ids for batch in batches for encoding in encode(batch, add_special_tokens=False)]
-        edges = offsets(np.fromiter(map(len, encoded), np.int64))
-        return np.fromiter(chain.from_iterable(encoded), self.id_type, edges[-1]), edges
+        ids = [np.empty(0, self.id_type)]
+        lengths: list[int] = []
+        for start in range(0, len(texts), TEXTS_A_CALL):
+            batch = self.tokenizer.encode_batch_fast(texts[start : start + TEXTS_A_CALL], add_special_tokens=False)
+            ids.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in batch), self.id_type))
+            lengths.extend(map(len, batch))
+        return np.concatenate(ids), offsets(np.array(lengths, np.int64))

@@ -45,7 +45,8 @@ def file_format(path: Path, settings: ReadSettings) -> Format:
         if extension(path) == ".json":
             # Only what follows the first line tells JSON Lines from JSON.
             head += text.readline(LONGEST_LINE) + text.read(100)
-    require("\0" not in head, f"{path} is not {settings.encoding} text: {ENCODING_ADVICE}")
+    # A stray NUL is harmless. Many mean a binary file, or UTF-16 with no byte-order mark.
+    require(head.count("\0") <= 1 + len(head) // 100, f"{path} is not {settings.encoding} text: {ENCODING_ADVICE}")
     if settings.format != "auto":
         return settings.format
     require(not head.startswith("<mediawiki"), f"{path} is a raw wiki dump: run WikiExtractor on it first")
@@ -79,7 +80,11 @@ def read_paragraphs(path: Path, layout: Format, settings: ReadSettings) -> Itera
     else:
         paragraphs = paragraphs_of_rows(RECORD_READERS[layout](path, replace(settings, format=layout)))
     yield BREAK
-    for paragraph in regroup(paragraphs, settings.documents):
+    yield from cut_long(regroup(paragraphs, settings.documents))
+
+
+def cut_long(paragraphs: Iterable[str]) -> Iterator[str]:
+    for paragraph in paragraphs:
         if len(paragraph) <= LONGEST_PIECE:
             yield paragraph
         else:
@@ -99,6 +104,8 @@ def regroup(paragraphs: Iterator[str], documents: str | int) -> Iterator[str]:
     if documents == "auto":
         yield from paragraphs
         return
+    if isinstance(documents, int):
+        paragraphs = cut_long(paragraphs)  # So that a file of one long line can be divided too.
     size = 1 if documents == "paragraph" else documents
     for number, paragraph in enumerate(filter(None, paragraphs)):
         if isinstance(size, int) and number % size == 0:

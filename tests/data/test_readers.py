@@ -112,6 +112,8 @@ def test_a_long_line_is_cut_at_the_best_place_and_loses_nothing(tmp_path, unit):
     line = (unit * 9000).strip()
     [pieces] = read(write(tmp_path / "a.txt", line))
     assert "".join(pieces) == line and len(pieces) > 1 and all(piece.startswith(unit.strip()) for piece in pieces)
+    assert read(tmp_path / "a.txt", documents=1) == [[piece] for piece in pieces]
+    assert read(tmp_path / "a.txt", documents="paragraph") == [pieces]
 
 
 @pytest.mark.parametrize(
