@@ -1,0 +1,78 @@
+"""A workload's weights and examples. Both follow from its name alone, so every system gets the same."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import BertConfig, BertForPreTraining, BertForSequenceClassification
+
+from benchmarks.floors import Shape
+from benchmarks.workloads import MRPC_DEVIATION, MRPC_MEAN, Workload
+from fastbert.data.examples import Examples
+from fastbert.data.ragged import offsets, ranges
+from fastbert.model.loading import sized_config
+from fastbert.model.packing import IGNORED
+
+MASK_RATE = 0.15
+# Ids of bert-base-uncased.
+CLS, MASK, FIRST_WORD = 101, 103, 999
+
+
+def new_config(workload: Workload) -> BertConfig:
+    return sized_config(workload.size, max_position_embeddings=max(512, workload.longest))
+
+
+def new_model(workload: Workload) -> Any:
+    torch.manual_seed(0)
+    return (BertForSequenceClassification if workload.job == "finetune" else BertForPreTraining)(new_config(workload))
+
+
+def draw_lengths(workload: Workload, random: np.random.Generator) -> np.ndarray:
+    if workload.job == "finetune":
+        lengths = random.normal(MRPC_MEAN, MRPC_DEVIATION, workload.sequences)
+        return lengths.round().clip(workload.shortest, workload.longest).astype(np.int64)
+    return random.integers(workload.shortest, workload.longest + 1, workload.sequences)
+
+
+def draw_examples(workload: Workload, number: int) -> Examples:
+    """Random pairs. In fine-tuning nothing is masked, and `next_sentence_label` is the class."""
+    random = np.random.default_rng(number)
+    lengths = draw_lengths(workload, random)
+    starts, positions = offsets(lengths)[:-1], ranges(lengths * 0, lengths)
+    ids = random.integers(FIRST_WORD, new_config(workload).vocab_size, len(positions))
+    ids[starts] = CLS
+    counts = np.rint(lengths * MASK_RATE).astype(np.int64) * (workload.job != "finetune")
+    chosen = [random.choice(length - 1, count, replace=False) for length, count in zip(lengths, counts, strict=True)]
+    rows = np.sort(np.concatenate(chosen) + starts.repeat(counts) + 1)
+    labels, ids[rows] = ids[rows], MASK
+    segments = (positions >= lengths.repeat(lengths) // 2).astype(np.int64)
+    return Examples(ids, segments, lengths, rows, labels, random.integers(0, 2, len(lengths)))
+
+
+def padded(examples: Examples, length: int = 0) -> dict[str, Tensor]:
+    """As transformers takes them, padded to the longest row or to `length`."""
+    real = np.arange(max(length, examples.lengths.max())) < examples.lengths[:, None]
+
+    def pad(values: np.ndarray, filler: int = 0) -> np.ndarray:
+        table = np.full(real.shape, filler, dtype=np.int64)
+        table[real] = values
+        return table
+
+    arrays: dict[str, Any] = {"input_ids": pad(examples.input_ids), "token_type_ids": pad(examples.token_type_ids)}
+    # Any mask, even one of all ones, keeps a compiled model from PyTorch's fastest attention.
+    if not real.all():
+        arrays["attention_mask"] = real.astype(np.int64)
+    if len(examples.labels):
+        labels = np.full_like(examples.input_ids, IGNORED)
+        labels[examples.label_rows] = examples.labels
+        arrays |= {"labels": pad(labels, IGNORED), "next_sentence_label": examples.next_sentence_label}
+    else:
+        arrays["labels"] = examples.next_sentence_label
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def shape_of(workload: Workload, itemsize: int) -> Shape:
+    config, examples = new_config(workload), draw_examples(workload, 0)
+    sizes = (config.hidden_size, config.num_attention_heads, config.num_hidden_layers, config.vocab_size)
+    return Shape(examples.lengths, len(examples.labels), *sizes, itemsize)

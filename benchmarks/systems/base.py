@@ -1,0 +1,58 @@
+"""What is asked of a system, and the training recipe that all of them follow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import DEVICE, DTYPE, ON_GPU
+from benchmarks.workloads import Workload
+from fastbert.data.examples import Examples
+from fastbert.train.settings import EngineSettings
+
+RECIPE = EngineSettings()
+LR = 1e-4
+
+
+def pin(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if ON_GPU else tensor
+
+
+def autocast() -> torch.autocast:
+    return torch.autocast(DEVICE.type, DTYPE if ON_GPU else None, enabled=ON_GPU)
+
+
+def fused_adamw(parameters: Sequence[Tensor]) -> torch.optim.AdamW:
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": RECIPE.weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, LR, (RECIPE.beta1, RECIPE.beta2), RECIPE.eps, fused=True)
+
+
+class System:
+    """Takes over `model`, which is in fp32 on the host."""
+
+    def __init__(self, model: Any, workload: Workload) -> None:
+        self.model, self.workload = model, workload
+        self.notes: dict[str, Any] = {"compile_mode": None}
+
+    def prepare(self, examples: Sequence[Examples]) -> list[Any]:
+        """Batches in pinned host memory. Copying one to the device is part of its step."""
+        raise NotImplementedError
+
+    def loss_without_dropout(self, batch: Any) -> float:
+        raise NotImplementedError
+
+    def step(self, batch: Any) -> Tensor:
+        """Forward, backward, clipping and the optimizer. Returns the loss."""
+        raise NotImplementedError
+
+    def train(self, batches: Sequence[Any], rounds: int, after_round: Callable[[], None]) -> float:
+        """Go through the batches `rounds` times. Returns the last loss."""
+        for _ in range(rounds):
+            for batch in batches:
+                loss = self.step(batch)
+            after_round()
+        return loss.item()

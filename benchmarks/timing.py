@@ -1,0 +1,87 @@
+"""The clocks, and the device's two ceilings by those clocks."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import pairwise
+
+import torch
+
+from benchmarks.parts import Row
+from fastbert.machine import default_device, device_name, versions
+
+DEVICE = default_device()
+ON_GPU = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+# About two milliseconds, in which the host queues the work to be timed.
+HEAD_START_CYCLES = 4_000_000
+
+Phases = Callable[[], Iterator[object]]
+"""Does some work, and yields at the end of each phase of it."""
+
+
+def _counts_cpu_time() -> bool:
+    """With one thread CPU time is what an idle machine would take, whatever else this one runs."""
+    return not ON_GPU and torch.get_num_threads() == 1
+
+
+def method() -> str:
+    if ON_GPU:
+        return "bf16; steps by the wall clock between synchronisations, ops by CUDA events"
+    return "fp32; " + ("one thread, process CPU time" if _counts_cpu_time() else f"{torch.get_num_threads()} threads")
+
+
+def now() -> float:
+    """Seconds, once the device has finished all that it was given."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.process_time() if _counts_cpu_time() else time.perf_counter()
+
+
+@cache
+def _larger_than_the_cache() -> torch.Tensor:
+    return torch.empty(1 << 28, dtype=torch.int8, device=DEVICE)
+
+
+def _record() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _time_once(phases: Phases) -> list[float]:
+    if not ON_GPU:
+        return [end - start for start, end in pairwise([now(), *(now() for _ in phases())])]
+    _larger_than_the_cache().zero_()
+    # Otherwise a short kernel's time would be that of the Python which launches it.
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    events = [_record(), *(_record() for _ in phases())]
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
+
+
+def phase_seconds(phases: Phases) -> list[float]:
+    """Each phase's median time on the device, after warm-up."""
+    warm_up, repeats = (3, 21) if ON_GPU else (1, 3)
+    runs = [_time_once(phases) for _ in range(warm_up + repeats)][warm_up:]
+    return [statistics.median(times) for times in zip(*runs, strict=True)]
+
+
+def ceilings() -> dict[str, float]:
+    """A large matmul and a large copy, on random data. The copy counts bytes read and bytes written."""
+    side, values = (8192, 1 << 29) if ON_GPU else (1024, 1 << 25)
+    left, right, product = torch.randn(3, side, side, dtype=DTYPE, device=DEVICE)
+    source = torch.rand(values, dtype=DTYPE, device=DEVICE)
+    target = torch.empty_like(source)
+
+    def phases() -> Iterator[object]:
+        yield torch.mm(left, right, out=product)
+        yield target.copy_(source)
+
+    multiplying, copying = phase_seconds(phases)
+    return {"flops_per_s": 2 * side**3 / multiplying, "bytes_per_s": 2 * source.nbytes / copying}
+
+
+def machine() -> Iterator[Row]:
+    yield {"device": device_name(DEVICE), "versions": versions(), "method": method(), "ceilings": ceilings()}

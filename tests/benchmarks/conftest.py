@@ -1,0 +1,28 @@
+import json
+
+import pytest
+import torch
+
+from benchmarks.__main__ import COMMANDS
+from fastbert.cli import main
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs a command in this process, and returns its result."""
+
+    def run(command):
+        output = tmp_path / "result.json"
+        main([*command.split(), "--isolate", "false", "--output", str(output)], "benchmarks", COMMANDS)
+        return json.loads(output.read_text())
+
+    return run
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """torch.compile traces but generates no code, which on a CPU takes minutes."""
+    plain_compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, mode=None, **rest: plain_compile(function, backend="eager"))
+    yield
+    torch.compiler.reset()
