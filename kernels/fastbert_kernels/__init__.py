@@ -1,6 +1,7 @@
 """Fused operators for BERT over packed tokens. Each runs as Triton kernels or as its PyTorch reference."""
 
 from fastbert_kernels.attention.op import attention, cross_attention
+from fastbert_kernels.blocks.layer import EncoderLayer
 from fastbert_kernels.blocks.op import attention_block, feed_forward_block
 from fastbert_kernels.blocks.weights import BlockWeights
 from fastbert_kernels.cross_entropy.op import linear_cross_entropy
@@ -10,6 +11,7 @@ from fastbert_kernels.sequences import Sequences
 
 __all__ = [
     "BlockWeights",
+    "EncoderLayer",
     "Sequences",
     "add_layer_norm",
     "attention",

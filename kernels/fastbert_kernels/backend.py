@@ -1,11 +1,14 @@
 """Triton or PyTorch, decided in one place, and the one way that a kernel is launched."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+
+from fastbert_kernels.language import HAS_TRITON
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -20,9 +23,14 @@ def choice(variable: str, *allowed: str) -> str:
 
 def backend_for(device: torch.device) -> str:
     backend = choice("FASTBERT_BACKEND", "auto", "torch", "triton")
-    if backend == "auto":
-        return "triton" if device.type == "cuda" else "torch"
-    return backend
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return "torch"
+    if HAS_TRITON:
+        return "triton"
+    if backend == "triton":
+        raise ImportError("FASTBERT_BACKEND is 'triton', but Triton is not installed")
+    warnings.warn("fastbert: Triton is not installed, so the GPU runs the slower PyTorch references", stacklevel=1)
+    return "torch"
 
 
 def use_triton(tensor: Tensor) -> bool:

@@ -5,11 +5,10 @@ and survivors are scaled by the rounded rate. A mask depends on the seed and the
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fastbert_kernels.backend import ceil_div, launch
+from fastbert_kernels.language import tl, triton
 
 DRAWS = 1 << 16
 

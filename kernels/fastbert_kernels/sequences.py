@@ -1,5 +1,6 @@
 """Where each sequence lies among packed rows."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ class Sequences(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return self.cu_seqlens.shape[0] - 1
 
+    def lengths(self) -> list[int]:
+        """On the host, so this waits for a GPU."""
+        return [end - start for start, end in pairwise(self.cu_seqlens.tolist())]
+
     def check(self, rows: Tensor) -> None:
         """On a GPU the values go unread, and the kernels answer too low a `max_seqlen` with NaN."""
         bounds = self.cu_seqlens
@@ -26,8 +31,8 @@ class Sequences(NamedTuple):
         if bounds.device != rows.device:
             raise ValueError(f"cu_seqlens is on {bounds.device} and the tokens are on {rows.device}")
         if readable_on_host(bounds):
-            lengths = bounds.diff()
-            if bounds[0] != 0 or bounds[-1] > len(rows) or (lengths < 0).any():
+            lengths = self.lengths() or [0]
+            if bounds.tolist()[0] != 0 or sum(lengths) > rows.shape[0] or min(lengths) < 0:
                 raise ValueError(f"cu_seqlens must rise from 0 to at most the {len(rows)} tokens given")
-            if (lengths > self.max_seqlen).any():
-                raise ValueError(f"max_seqlen is {self.max_seqlen}, but a sequence has {int(lengths.max())} tokens")
+            if max(lengths) > self.max_seqlen:
+                raise ValueError(f"max_seqlen is {self.max_seqlen}, but a sequence has {max(lengths)} tokens")

@@ -1,11 +1,10 @@
 """Sums that are kept in fp32 and taken in a fixed order, so that every run gives the same bits."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fastbert_kernels.backend import ceil_div, launch
+from fastbert_kernels.language import tl, triton
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -7,9 +7,6 @@ BiasSums, if given, is [slots, 3, heads, dim]: each program leaves its tile's co
 gradient of the QKV bias. The keys' part stays zero, since softmax ignores a shift of all its scores.
 """
 
-import triton
-import triton.language as tl
-
 from fastbert_kernels.attention.forward_kernels import SIZES
 from fastbert_kernels.attention.tiles import (
     LOG2_E,
@@ -22,6 +19,7 @@ from fastbert_kernels.attention.tiles import (
     span,
     store_tile,
 )
+from fastbert_kernels.language import tl, triton
 
 # No block of a long sequence is smaller, so no two programs share a slot of BiasSums.
 SLOT_ROWS = tl.constexpr(32)

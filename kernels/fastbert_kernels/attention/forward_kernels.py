@@ -1,8 +1,5 @@
 """Attention forward: the dropout mask at one bit a score, then an online softmax over key blocks."""
 
-import triton
-import triton.language as tl
-
 from fastbert_kernels.attention.tiles import (
     LOG2_E,
     dropped,
@@ -15,6 +12,7 @@ from fastbert_kernels.attention.tiles import (
     store_tile,
 )
 from fastbert_kernels.dropout import keep_word
+from fastbert_kernels.language import tl, triton
 
 SIZES = ["sequences", "q_tokens", "k_tokens", "q_longest", "k_longest", "words"]
 

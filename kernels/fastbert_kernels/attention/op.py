@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastbert_kernels import dropout
-from fastbert_kernels.attention import reference
+from fastbert_kernels.attention import flash, reference
 from fastbert_kernels.attention.launch import Attention
 from fastbert_kernels.autograd import differentiable
 from fastbert_kernels.backend import compute_dtype, use_triton
@@ -41,6 +41,8 @@ def attention(qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout_p: float
     qkv = qkv.to(compute_dtype(qkv))
     if not use_triton(qkv):
         return reference.attention(qkv, *sequences, dropout_p)
+    if flash.chosen():
+        return flash.cross_attention(qkv[:, 0], qkv[:, 1:], sequences, sequences, dropout_p)
     return _attention(qkv, None, *sequences, *sequences, dropout_p, dropout.draw_seed(qkv.device, dropout_p))
 
 
@@ -53,4 +55,6 @@ def cross_attention(q: Tensor, kv: Tensor, queries: Sequences, keys: Sequences, 
     q, kv = q.to(compute_dtype(q)), kv.to(compute_dtype(q))
     if not use_triton(q):
         return reference.cross_attention(q, kv, queries, keys, dropout_p)
+    if flash.chosen():
+        return flash.cross_attention(q, kv, queries, keys, dropout_p)
     return _attention(q[:, None], kv, *queries, *keys, dropout_p, dropout.draw_seed(q.device, dropout_p))

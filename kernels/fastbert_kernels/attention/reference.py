@@ -23,24 +23,27 @@ def cross_attention(
     q: Tensor, kv: Tensor, queries: Sequences, keys: Sequences, dropout_p: float = 0.0, *, keep: Tensor | None = None
 ) -> Tensor:
     """Neighbouring sequences of the same size run as one batch."""
-    lengths = zip(queries.cu_seqlens.diff().tolist(), keys.cu_seqlens.diff().tolist(), strict=True)
-    runs = [(len(list(run)), *size) for size, run in groupby(lengths)]
-    *q_runs, slack = _cut(q, [count * length for count, length, _ in runs])
+    runs = [(len(list(run)), *size) for size, run in groupby(zip(queries.lengths(), keys.lengths(), strict=True))]
+    q_runs = _cut(q, [count * length for count, length, _ in runs])
     kv_runs = _cut(kv, [count * length for count, _, length in runs])
-    outputs, row = [], 0
+    outputs, row, heads = [], 0, q.shape[1:]
     for (count, q_length, k_length), q_run, kv_run in zip(runs, q_runs, kv_runs, strict=False):
-        k, v = kv_run.unflatten(0, (count, k_length)).permute(2, 0, 3, 1, 4).unbind()
-        mask = None
+        k, v = kv_run.view(count, k_length, 2, *heads).permute(2, 0, 3, 1, 4).unbind()
+        mask, rows = None, count * q_length
         if keep is not None:
-            mask = keep[:, row : row + len(q_run), :k_length].unflatten(1, (count, q_length)).transpose(0, 1)
-        out = _attend(q_run.unflatten(0, (count, q_length)).transpose(1, 2), k, v, dropout_p, mask)
+            mask = keep[:, row : row + rows, :k_length].unflatten(1, (count, q_length)).transpose(0, 1)
+        out = _attend(q_run.view(count, q_length, *heads).transpose(1, 2), k, v, dropout_p, mask)
         outputs.append(out.transpose(1, 2).flatten(0, 1))
-        row += len(q_run)
-    return torch.cat([*outputs, torch.where(slack.new_zeros((), dtype=torch.bool), slack, 0)])
+        row += rows
+    outputs += [torch.where(slack.new_zeros((), dtype=torch.bool), slack, 0) for slack in q_runs[len(runs) :]]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _cut(rows: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-    return rows.split([*sizes, len(rows) - sum(sizes)])
+    """A part for each size, and one for the slack if there is any."""
+    slack = rows.shape[0] - sum(sizes)
+    parts = [*sizes, slack] if slack else sizes
+    return rows.split_with_sizes(parts) if len(parts) > 1 else (rows,)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, rate: float, keep: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """Device helpers for the attention kernels: which tile a program owns, and how tiles move."""
 
-import triton
-import triton.language as tl
+from fastbert_kernels.language import tl, triton
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # No tile has more queries than this.

@@ -1,12 +1,15 @@
 """The two halves of a post-norm encoder layer, over packed rows [tokens, width]."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastbert_kernels import dropout
+from fastbert_kernels.attention import flash
 from fastbert_kernels.autograd import backward_follows, differentiable
 from fastbert_kernels.backend import compute_dtype, use_triton
 from fastbert_kernels.blocks import launch, reference
 from fastbert_kernels.blocks.weights import BlockWeights
+from fastbert_kernels.layer_norm.op import add_layer_norm
 from fastbert_kernels.sequences import Sequences
 
 _attention_block = differentiable(
@@ -56,6 +59,10 @@ def attention_block(
     if not use_triton(x):
         options = {"attention_dropout_p": attention_dropout_p, "dropout_p": dropout_p, "eps": eps}
         return reference.attention_block(x, weights, sequences, heads, context=context, **options)  # type: ignore[arg-type]
+    if flash.chosen():
+        q, kv = reference.project_apart(x, x if tokens is None else tokens, weights, heads)
+        out = F.linear(flash.cross_attention(q, kv, sequences, keys, attention_dropout_p).flatten(1), *weights[2:4])
+        return add_layer_norm(out, x, weights.norm_weight, weights.norm_bias, dropout_p=dropout_p, eps=eps)
     x_low, weights = _cast(x, weights)
     rows = (x, x_low, None if tokens is None else tokens.to(x_low.dtype))
     seed = dropout.draw_seed(x.device, attention_dropout_p, dropout_p)

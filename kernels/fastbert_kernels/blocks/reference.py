@@ -14,6 +14,15 @@ def _finish(inner: Tensor, x: Tensor, weights: BlockWeights, rate: float, eps: f
     return add_layer_norm(out, x, weights.norm_weight, weights.norm_bias, dropout_p=rate, eps=eps, keep=keep)
 
 
+def project_apart(x: Tensor, tokens: Tensor, weights: BlockWeights, heads: int) -> tuple[Tensor, Tensor]:
+    """The queries of x, and the keys and values of `tokens`."""
+    inner = weights.out_weight.shape[1]
+    q_weight, kv_weight = weights.in_weight.split([inner, 2 * inner])
+    q_bias, kv_bias = weights.in_bias.split([inner, 2 * inner])
+    q = F.linear(x, q_weight, q_bias).unflatten(1, (heads, -1))
+    return q, F.linear(tokens, kv_weight, kv_bias).unflatten(1, (2, heads, -1))
+
+
 def attention_block(
     x: Tensor,
     weights: BlockWeights,
@@ -31,11 +40,8 @@ def attention_block(
         qkv = F.linear(x, weights.in_weight, weights.in_bias).unflatten(1, (3, heads, -1))
         attended = attention(qkv, *sequences, attention_dropout_p, keep=attention_keep)
     else:
-        (tokens, keys), inner = context, weights.out_weight.shape[1]
-        q_weight, kv_weight = weights.in_weight.split([inner, 2 * inner])
-        q_bias, kv_bias = weights.in_bias.split([inner, 2 * inner])
-        q = F.linear(x, q_weight, q_bias).unflatten(1, (heads, -1))
-        kv = F.linear(tokens, kv_weight, kv_bias).unflatten(1, (2, heads, -1))
+        tokens, keys = context
+        q, kv = project_apart(x, tokens, weights, heads)
         attended = cross_attention(q, kv, sequences, keys, attention_dropout_p, keep=attention_keep)
     return _finish(attended.flatten(1), x, weights, dropout_p, eps, keep)
 

@@ -5,9 +5,7 @@ gradient is the sum over one run of them. Whole chunks of a run are summed first
 looked up by every second token is no long chain of work for one program.
 """
 
-import triton
-import triton.language as tl
-
+from fastbert_kernels.language import tl, triton
 from fastbert_kernels.layer_norm.kernels import drop, load_rows, normalize, store_rows
 
 

@@ -74,8 +74,9 @@ def embed_layer_norm(
     for kind, index, table in zip(("token", "position", "segment"), ids, tables, strict=True):
         if index.shape != ids[0].shape[:1] or index.is_floating_point() or table.shape[1:] != weight.shape:
             raise ValueError(f"{kind} ids must be integers [tokens], and their table [rows, {len(weight)}]")
-        if readable_on_host(index) and len(wrong := index[(index < 0) | (index >= len(table))]):
-            raise IndexError(f"{kind} id {int(wrong[0])} is outside the table of {len(table)}")
+        for extreme in index.aminmax() if readable_on_host(index) and index.numel() else ():
+            if not 0 <= int(extreme) < table.shape[0]:
+                raise IndexError(f"{kind} id {int(extreme)} is outside the table of {len(table)}")
     if not use_triton(tables[0]):
         return reference.embed_layer_norm(
             ids, tables, weight, bias, padding_idx=padding_idx, dropout_p=dropout_p, eps=eps

@@ -1,9 +1,7 @@
 """Bias, dropout, residual and layer norm, in one pass each way."""
 
-import triton
-import triton.language as tl
-
 from fastbert_kernels.dropout import keep_tile
+from fastbert_kernels.language import tl, triton
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """Exact GELU and its derivative, as passes of their own and as the epilogues of a matmul."""
 
-import triton
-import triton.language as tl
+from fastbert_kernels.language import tl, triton
 
 
 @triton.jit

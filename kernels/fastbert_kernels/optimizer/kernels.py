@@ -1,8 +1,6 @@
 """AdamW and LAMB on a shard of flat parameters. `Factors` is described in op.py."""
 
-import triton
-import triton.language as tl
-
+from fastbert_kernels.language import tl, triton
 from fastbert_kernels.optimizer import shard
 
 ALIGNMENT = tl.constexpr(shard.ALIGNMENT)

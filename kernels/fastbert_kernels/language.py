@@ -1,0 +1,25 @@
+"""Triton, or where it does not exist (macOS) a stand-in that lets device code be defined, and never run."""
+
+from typing import Any
+
+__all__ = ["HAS_TRITON", "tl", "triton"]
+
+
+class _Absent:
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *arguments: Any, **options: Any) -> "_Absent":
+        return self
+
+
+try:
+    import triton
+    import triton.language as tl
+
+    HAS_TRITON = True
+except ModuleNotFoundError:
+    triton = tl = _Absent()
+    HAS_TRITON = False
