@@ -66,7 +66,18 @@ def pretraining(model: str, batch_size: int, steps: int, corpus: str | None) -> 
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0]
         slot = visible if visible.isdigit() else 0
         launcher = ["--master_addr", "127.0.0.1", "--master_port", _free_port(), "--include", f"localhost:{slot}"]
-        flags = ["--data", data, "--output", run, "--model", model, "--batch_size", batch_size, "--steps", steps]
+        flags: list[object] = [
+            "--data",
+            data,
+            "--output",
+            run,
+            "--model",
+            model,
+            "--batch_size",
+            batch_size,
+            "--steps",
+            steps,
+        ]
         flags += ["--seq_len", 128, "--lr", 3e-4, "--log_every", max(steps // 10, 1), "--eval_count", batch_size]
         _run("deepspeed.launcher.runner", *launcher, "--module", "fastbert", "pretrain", *flags)
         lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import pairwise
 
 import torch
@@ -16,6 +15,7 @@ ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 # About two milliseconds, in which the host queues the work to be timed.
 HEAD_START_CYCLES = 4_000_000
+CACHE_FLUSH_BYTES = 1 << 28
 
 Phases = Callable[[], Iterator[object]]
 """Does some work, and yields at the end of each phase of it."""
@@ -39,11 +39,6 @@ def now() -> float:
     return time.process_time() if _counts_cpu_time() else time.perf_counter()
 
 
-@cache
-def _larger_than_the_cache() -> torch.Tensor:
-    return torch.empty(1 << 28, dtype=torch.int8, device=DEVICE)
-
-
 def _record() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
@@ -53,7 +48,7 @@ def _record() -> torch.cuda.Event:
 def _time_once(phases: Phases) -> list[float]:
     if not ON_GPU:
         return [end - start for start, end in pairwise([now(), *(now() for _ in phases())])]
-    _larger_than_the_cache().zero_()
+    torch.zeros(CACHE_FLUSH_BYTES, dtype=torch.int8, device=DEVICE)
     # Otherwise a short kernel's time would be that of the Python which launches it.
     torch.cuda._sleep(HEAD_START_CYCLES)
     events = [_record(), *(_record() for _ in phases())]

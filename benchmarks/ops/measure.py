@@ -82,7 +82,7 @@ def rows(ops: Sequence[str], shapes: str, compile_mode: str | None) -> Iterator[
             torch.compiler.reset()
             work = shape.optimizer() if op in ("adamw", "lamb") else getattr(shape, op)()
             for system, timer in timers(op, shape, compile_mode).items():
-                row = {"op": op, "shape": name, "system": system}
+                row: Row = {"op": op, "shape": name, "system": system}
                 row |= {"compile_mode": compile_mode} if system == "compiled" else {}
                 try:
                     require(ON_GPU or system in ANYWHERE, "needs a GPU")

@@ -28,6 +28,7 @@ class WithTrainer(Eager):
                 folder,
                 per_device_train_batch_size=1,
                 max_steps=rounds * len(batches),
+                train_sampling_strategy="sequential",
                 bf16=ON_GPU,
                 learning_rate=LR,
                 lr_scheduler_type="constant",
