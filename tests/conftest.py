@@ -20,7 +20,8 @@ def pytest_configure():
     if os.environ.get("TRITON_INTERPRET") == "1":
         from tests import interpreter
 
-        interpreter.patch()
+        interpreter.make_bf16_exact()
+        interpreter.patch_the_language_once_a_launch()
 
 
 @pytest.fixture(params=["torch", "triton"])

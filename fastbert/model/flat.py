@@ -57,6 +57,7 @@ class FlatWeights(nn.Module):
         ]
         for owner, attribute, _ in self.places:
             delattr(owner, attribute)
+            vars(owner)[attribute] = None
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
         flat = tensors[self.slots[0].name].new_zeros(self.size)
@@ -73,7 +74,7 @@ class FlatWeights(nn.Module):
                 return function(self.module, *arguments)
         finally:
             for owner, attribute, _ in self.places:
-                del vars(owner)[attribute]
+                vars(owner)[attribute] = None
 
     @contextlib.contextmanager
     def _saving_places(self) -> Iterator[None]:

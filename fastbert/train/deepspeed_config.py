@@ -62,6 +62,8 @@ def deepspeed_config(settings: EngineSettings, dtype: torch.dtype, ranks: int, m
             "stage3_param_persistence_threshold": 0,
             # Otherwise every layer would stay gathered from forward until backward.
             "stage3_max_reuse_distance": 0,
+            # About one layer of BERT-large.
+            "stage3_prefetch_bucket_size": 1 << 24,
         },
         # This timer waits for the device twice a step.
         "timers": {"throughput": {"enabled": False}},

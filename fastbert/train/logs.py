@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-log = logging.getLogger(__name__)
 Line = dict[str, Any]
 
 
@@ -31,14 +29,15 @@ class RunLog:
         from torch.utils.tensorboard import SummaryWriter
 
         self.folder, self.steps, self.warned = folder, steps, False
-        for path in (folder / "metrics.jsonl", folder / "heldout.jsonl"):
+        # The last evaluation comes after the last checkpoint, so a resumed run makes it again.
+        for path, last in ((folder / "metrics.jsonl", step), (folder / "heldout.jsonl", min(step, steps - 1))):
             partial = path.with_name(f".{path.name}.partial")
-            partial.write_text("".join(json.dumps(line) + "\n" for line in _read(path, step)))
+            partial.write_text("".join(json.dumps(line) + "\n" for line in _read(path, last)))
             partial.replace(path)
         self.board: Any = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
         # In a batch job's log file, a line now and then.
-        interval = 0.2 if sys.stderr.isatty() else 30
-        self.bar = tqdm(desc="training", total=steps, initial=step, unit="step", mininterval=interval, smoothing=0.02)
+        pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60}
+        self.bar = tqdm(desc="training", total=steps, initial=step, unit="step", smoothing=0.02, **pace)
 
     def advance(self, line: Line, record: bool) -> None:
         self.bar.set_postfix_str(f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.0f} tokens/s", refresh=False)

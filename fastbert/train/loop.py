@@ -70,7 +70,7 @@ class Loop:
         self.log = RunLog(folder.path, self.step, job.steps) if ranks.leader else None
         self.meter = Meter(job.model.config, ranks, ranks.dtype(settings.precision).itemsize == 2)
         self.unread: _Report | None = None
-        self.signal, self.agreed_signal = 0, 0
+        self.signal, self.agreed_signal, self.skipped = 0, 0, 0.0
 
     def _announce(self) -> None:
         ranks, engine, dtype = self.ranks, self.engine, self.ranks.dtype(self.settings.precision)
@@ -87,7 +87,9 @@ class Loop:
                 self._train(share)
                 if self.step < job.steps and self._due(settings.eval_every):
                     self._evaluate()
-                if self.step == job.steps or self._due(settings.save_every) or self.agreed_signal:
+                # Checkpoints of a run that has stopped learning must not push the good ones out.
+                healthy = self.skipped < 2
+                if self.step == job.steps or (self._due(settings.save_every) and healthy) or self.agreed_signal:
                     self._save()
                 if self.agreed_signal:
                     log.info("\nstopped after step %d; the same command goes on from the last checkpoint", self.step)
@@ -123,7 +125,7 @@ class Loop:
         if self.unread is None:
             return
         report, self.unread = self.unread, None
-        grad_norm, skipped, loss_scale, interrupted, terminated, *losses = report.read()
+        grad_norm, self.skipped, loss_scale, interrupted, terminated, *losses = report.read()
         if interrupted or terminated:
             self.agreed_signal = signal.SIGINT if interrupted else signal.SIGTERM
         line = {
@@ -140,9 +142,9 @@ class Loop:
         if self.log:
             self.log.advance(line, recorded)
         require(
-            skipped < min(MOST_SKIPPED, max(self.job.steps, 1)),
-            f"the gradient was not finite for {skipped:.0f} steps in a row, up to step {report.step}; "
-            "they changed nothing. Lower --lr, or leave --precision fp16",
+            self.skipped < min(MOST_SKIPPED, self.job.steps),
+            f"the gradient was not finite for {self.skipped:.0f} steps in a row, up to step {report.step}; "
+            "they changed nothing. Start a new run with a lower --lr, or with --precision bf16",
         )
 
     def _evaluate(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The processes of a job, whether a launcher started several or this is the only one."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -70,6 +71,13 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
+def _refuse_unjoined_copies() -> None:
+    """Started straight from srun or mpirun, each copy would train a model of its own."""
+    for variable in () if "WORLD_SIZE" in os.environ else ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        advice = "start each node with `deepspeed --no_ssh`, or set WORLD_SIZE=1 for separate runs"
+        require(os.environ.get(variable, "1") == "1", f"{variable} says that this is one of several copies: {advice}")
+
+
 def join_ranks() -> Ranks:
     """Under a launcher, join its process group. Alone, make a group of one, which needs no port."""
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
@@ -88,5 +96,7 @@ def join_ranks() -> Ranks:
                 neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
                 torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
         else:
+            _refuse_unjoined_copies()
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return Ranks(dist.get_rank(), dist.get_world_size(), device)

@@ -6,6 +6,7 @@ Each flat parameter is a group of its own, so at every stage a rank owns one eve
 import contextlib
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from fastbert.train.ranks import Ranks
 # Results own standard output, and DeepSpeed binds its log to whatever that is when it is imported.
 with contextlib.redirect_stdout(sys.stderr):
     logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator" not in record.getMessage().lower())
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor|.*reduce_scatter_tensor", FutureWarning)
     import deepspeed
     from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.utils import all_gather_dp_groups

@@ -8,14 +8,17 @@ from tests.kernels.compare import assert_as_exact_as_pytorch, mask, randn, run
 pytestmark = pytest.mark.usefixtures("guarded")
 
 
-@pytest.mark.parametrize(("rows", "width", "rate"), [(19, 768, 0.1), (70, 100, 0.0), (9, 4096, 0.5), (40, 30, 0.1)])
+@pytest.mark.parametrize(
+    ("rows", "width", "rate"), [(19, 768, 0.1), (70, 100, 0.0), (9, 4096, 0.5), (40, 30, 0.1), (40, 7, 0.1)]
+)
 def test_matches_pytorch(dtype, rows, width, rate, monkeypatch):
     monkeypatch.setattr(launch, "BACKWARD_PROGRAMS", 3)
     keep = mask(rate, rows, width)
     assert_as_exact_as_pytorch(
         lambda *inputs: add_layer_norm(*inputs[:4], x_bias=inputs[4], dropout_p=rate),
         lambda *inputs: reference.add_layer_norm(*inputs[:4], x_bias=inputs[4], dropout_p=rate, keep=keep),
-        [randn(rows, width), randn(rows, width), randn(width), randn(width), randn(width)],
+        # Gains near 1: under one far larger, the comparison would rest on the last bits of a single column.
+        [randn(rows, width), randn(rows, width), 1 + randn(width, scale=0.2), randn(width), randn(width)],
         dtype,
     )
 

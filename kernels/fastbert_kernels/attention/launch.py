@@ -45,7 +45,9 @@ def split(projected: Tensor, context: Tensor | None) -> tuple[Tensor, ...]:
 class Attention:
     """The launches for one layout of queries and keys. All tensors are contiguous."""
 
-    def __init__(self, projected: Tensor, context: Tensor | None, queries: Sequences, keys: Sequences, rate: float):
+    def __init__(
+        self, projected: Tensor, context: Tensor | None, queries: Sequences, keys: Sequences, rate: float
+    ) -> None:
         self.projected, self.context, self.rate = projected, context, rate
         self.qkv = q, k, _ = split(projected, context)
         self.tokens, self.heads, dim = q.shape

@@ -16,12 +16,12 @@ BACKWARD_PROGRAMS = 528
 
 
 def row_tile(width: int) -> dict[str, int]:
-    """A program holds whole rows, at 16 values a thread where the width allows."""
+    """A program holds whole rows, at up to 16 values a thread. More than 16 rows would make its sums less exact."""
     if width > MAX_WIDTH:
         raise ValueError(f"the layer norm kernel takes rows of up to {MAX_WIDTH} values, not {width}")
     columns = max(32, power_of_two(width))
     warps = min(32, max(4, columns // 512))
-    return {"WIDTH": int(width), "COLUMNS": columns, "ROWS": max(1, 2048 // columns), "num_warps": warps}
+    return {"WIDTH": int(width), "COLUMNS": columns, "ROWS": min(16, max(1, 2048 // columns)), "num_warps": warps}
 
 
 def dropout_arguments(rate: float, seed: Tensor | None) -> tuple[Any, ...]:
@@ -41,7 +41,7 @@ def forward(
 ) -> list[Tensor]:  # fmt: skip
     """The output, the normalized rows and their inverse deviations."""
     count, width = x.shape
-    out = torch.empty_like(x, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
+    out = torch.empty_like(x, dtype=x.dtype if residual is None or residual.dtype == x.dtype else torch.float32)
     saved, tile = new_saved(out, count, training), row_tile(width)
     tensors = (x, x_bias, residual, weight, bias, out, *(saved if training else (None, None)))
     grid = (ceil_div(count, tile["ROWS"]),)

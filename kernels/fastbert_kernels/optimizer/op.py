@@ -46,7 +46,7 @@ def optimizer_step(
     norm, grad_factor = gradient_norm(grads, max_norm, loss_scale, sum_over_ranks)
     finite = norm.isfinite()
     updates += finite
-    corrections = [1 / (1 - beta**updates) for beta in (hyper.beta1, hyper.beta2)]
+    corrections = [1 / (1 - updates.new_full((), beta) ** updates) for beta in (hyper.beta1, hyper.beta2)]
     factors = torch.stack([finite, grad_factor, *corrections]).float()
 
     norms = norm.new_zeros((2, lamb_tensors)) if lamb_tensors else None

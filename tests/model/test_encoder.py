@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer, BertForPreTraining
+
+from fastbert.data.examples import Examples
+from fastbert.model.encoder import join
+from fastbert.model.flat import FlatWeights, flatten_model
+from fastbert.model.loading import sized_config
+from fastbert.tasks.pretraining import loss_sums, to_batch
+from tests import DEVICE
+from tests.pretraining import RandomSource, padded, small_model
+
+
+def mean_loss(model, batch):
+    return (loss_sums(model, batch.to(DEVICE)) / torch.tensor(batch.counts, device=DEVICE)).sum()
+
+
+def gradients(model, loss):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return {"loss": loss.detach(), **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))}
+
+
+def assert_same_gradients(ours, theirs, tolerance):
+    """Each tensor against its own size. The keys' bias has a true gradient of zero, so it has only noise."""
+    for name, expected in theirs.items():
+        size = theirs[name.replace("key.bias", "query.bias")].norm()
+        assert (ours[name] - expected).norm() <= tolerance * size, name
+
+
+def test_bert_base_matches_transformers_on_a_padded_batch(hub):
+    name = hub("google-bert/bert-base-uncased")
+    model = BertForPreTraining.from_pretrained(name).to(DEVICE).eval()
+    pairs = [("The river floods in spring.", "Farmers plant once the water has gone down."), ("It rained.", "Yes.")]
+    encoded = AutoTokenizer.from_pretrained(name)(pairs)
+    ids, rows = np.concatenate(encoded["input_ids"]), np.array([2, 9, 13, 19])
+    examples = Examples(
+        input_ids=np.where(np.isin(np.arange(len(ids)), rows), 103, ids),
+        token_type_ids=np.concatenate(encoded["token_type_ids"]),
+        lengths=np.array([len(row) for row in encoded["input_ids"]]),
+        label_rows=rows,
+        labels=ids[rows],
+        next_sentence_label=np.array([0, 1]),
+    )
+    theirs = gradients(model, model(**padded(examples, DEVICE)).loss)
+    assert_same_gradients(gradients(model, mean_loss(model, to_batch(examples))), theirs, 1e-4)
+
+
+@pytest.mark.parametrize("slack", [False, True])
+def test_a_flattened_model_matches_transformers(backend, slack):
+    model, examples = small_model().to(DEVICE), RandomSource().examples(range(3))
+    theirs = gradients(model, model(**padded(examples, DEVICE)).loss)
+    flat, batch = flatten_model(model, ranks=3), to_batch(examples)
+    assert len(batch.rounded_up()["input_ids"]) > len(batch["input_ids"])
+    loss = flat(mean_loss, batch.rounded_up() if slack else batch)
+    loss.backward()
+    units = [unit for unit in flat.modules() if isinstance(unit, FlatWeights)]
+    ours = {slot.name: slot.view(unit.flat.grad) for unit in units for slot in unit.slots}
+    assert len(list(flat.parameters())) == 3 and all(slot.start % 8 == 0 for unit in units for slot in unit.slots)
+    assert_same_gradients(ours | {"loss": loss}, theirs, 1e-5)
+
+
+def test_activation_checkpointing_gives_the_same_gradients_under_dropout(backend):
+    model, batch, results = small_model(dropout=0.2).to(DEVICE), RandomSource().batch(range(1)), []
+    for model.bert.gradient_checkpointing in (False, True):
+        torch.manual_seed(0)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.append(x) or x, lambda x: x):
+            loss = mean_loss(model, batch)
+        results.append((gradients(model, loss), len(saved)))
+    (plain, plain_saved), (recomputed, fewer_saved) = results
+    assert fewer_saved < plain_saved - 40
+    torch.testing.assert_close(recomputed, plain, rtol=0, atol=0)
+
+
+def test_layers_draw_their_own_masks_and_evaluation_draws_none(monkeypatch):
+    from fastbert_kernels import dropout
+
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    seeds, draw = [], dropout.draw_seed
+    monkeypatch.setattr(dropout, "draw_seed", lambda *arguments: seeds.append(draw(*arguments)) or seeds[-1])
+    model, batch = small_model(dropout=0.1).to(DEVICE), RandomSource(longest=5).batch(range(1))
+    mean_loss(model, batch), mean_loss(model.eval(), batch)
+    assert len({int(seed) for seed in seeds[:5]}) == 5 and seeds[5:] == [None] * 5
+
+
+def test_neighbouring_weights_are_joined_with_no_copy():
+    flat = torch.arange(18.0)
+    parts = flat.view(3, 2, 3).unbind()
+    assert join(parts).data_ptr() == flat.data_ptr() and torch.equal(join(parts), flat.view(6, 3))
+    assert torch.equal(join(parts[::-1]), torch.cat(parts[::-1]))
+
+
+@pytest.mark.parametrize(("size", "count"), [("tiny", 4_385_920), ("base", 109_482_240), ("large", 335_141_888)])
+def test_sizes_are_the_published_ones(size, count):
+    with torch.device("meta"):
+        assert BertForPreTraining(sized_config(size)).bert.num_parameters() == count

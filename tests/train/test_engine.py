@@ -1,0 +1,137 @@
+import json
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+from fastbert.errors import InputError
+from fastbert.tasks.pretraining import loss_sums
+from fastbert.train import optimizer
+from fastbert.train.feed import deal
+from fastbert.train.graphs import GraphedLoss
+from tests import DEVICE
+from tests.optimizers import Lamb
+from tests.train.stages import SOURCE, assert_follows, check_stage, new_engine, plain_loop, take_step
+
+needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_every_stage_on_one_rank(zero):
+    check_stage(zero)
+
+
+def test_training_follows_transformers_with_torchs_adamw(backend):
+    steps, size = (3, 3) if backend == "triton" and DEVICE.type == "cpu" else (50, 7)
+    assert_follows(new_engine(batch_size=size), plain_loop("adamw", steps, size), 2e-5, size)
+
+
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_offload(zero):
+    engine = new_engine(2, zero=zero, offload=True, optimizer="lamb")
+    assert all(shard.master.is_cpu and shard.mean.is_cpu for shard in engine.optimizer.shards)
+    assert_follows(engine, plain_loop("lamb", 2), 2e-5)
+
+
+def test_fp16_halves_its_loss_scale_on_overflow_and_doubles_it_after_clean_steps(monkeypatch):
+    monkeypatch.setattr(optimizer, "LOSS_SCALE_WINDOW", 2)
+    engine = new_engine(precision="fp16")
+    counters = engine.optimizer.counters
+    counters["loss_scale"].fill_(2.0**24)
+    assert not np.isfinite(take_step(engine, 0)[1]) and counters["loss_scale"] == 2.0**23 and counters["updates"] == 0
+    counters["loss_scale"].fill_(64)
+    take_step(engine, 0), take_step(engine, 1)
+    assert (counters["loss_scale"], counters["updates"], counters["skipped_in_a_row"]) == (128, 2, 0)
+
+
+def test_ranks_get_about_equal_tokens():
+    lengths = np.random.default_rng(0).integers(16, 513, 256)
+    hands = deal(lengths, 8)
+    totals = [lengths[hand].sum() for hand in hands]
+    assert sorted(np.concatenate(hands)) == list(range(256)) and max(totals) < 1.01 * min(totals)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("zero", "micro_size"), [(2, 7), (0, 2)])
+def test_a_captured_step_equals_an_uncaptured_one(zero, micro_size):
+    assert_follows(new_engine(micro_size, zero=zero, cuda_graphs=True), plain_loop("adamw", 10), 2e-5, rounded=True)
+
+
+@needs_gpu
+def test_a_step_never_waits_for_the_gpu():
+    engine, batch = new_engine(precision="bf16"), SOURCE.batch(range(7)).map(torch.Tensor.pin_memory)
+    engine.step([batch], 1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = engine.step([batch], 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses.isfinite().all()
+
+
+def test_the_captured_function_is_the_models(monkeypatch):
+    """All of graphs.py but the capture itself, which needs a GPU."""
+    captured = []
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: (0, 1))
+    monkeypatch.setattr(
+        torch.cuda, "make_graphed_callables", lambda f, samples, pool: captured.append(f(*samples)) or f
+    )
+    engine = new_engine(4)
+    engine.runner.graphs = GraphedLoss(engine.runner.model, loss_sums, accumulates=True)
+    assert_follows(engine, plain_loop("adamw", 3), 2e-5, rounded=True)
+    assert captured
+
+
+class ApexLike(torch.optim.Optimizer):
+    """Keeps its state and its step count where apex does."""
+
+    def __init__(self, groups, betas, eps, max_grad_norm=None):
+        super().__init__(groups, {"betas": betas, "eps": eps})
+        self.lamb = max_grad_norm == np.inf
+
+    def step(self):
+        for group in self.param_groups:
+            plain = Lamb([dict(group)], group["lr"], group["eps"], trust=self.lamb)
+            for weight in group["params"]:
+                plain.state[weight] = group["step"], self.state[weight]["exp_avg"], self.state[weight]["exp_avg_sq"]
+            plain.step()
+            for weight, (_, mean, variance) in plain.state.items():
+                self.state[weight]["exp_avg"].copy_(mean), self.state[weight]["exp_avg_sq"].copy_(variance)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb"])
+def test_apex_is_handed_the_right_tensors(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "amp_C", None)
+    with pytest.raises(InputError, match="--apex needs NVIDIA's apex"):
+        new_engine(apex=True)
+    monkeypatch.setitem(sys.modules, "amp_C", types.ModuleType("amp_C"))
+    monkeypatch.setitem(sys.modules, "apex.optimizers", types.SimpleNamespace(FusedAdam=ApexLike, FusedLAMB=ApexLike))
+    engine = new_engine(apex=True, optimizer=name)
+    assert_follows(engine, plain_loop(name, 3), 2e-5)
+    assert all(shard.variance.any() for shard in engine.optimizer.shards)
+
+
+def test_a_users_deepspeed_json_is_merged(tmp_path):
+    theirs = {"train_batch_size": "auto", "gradient_clipping": 1.0, "zero_optimization": {"reduce_bucket_size": 5e8}}
+    theirs["zero_optimization"] |= {"stage": 2, "reduce_bucket_size": 20_000, "reduce_scatter": False}
+    (tmp_path / "ds.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
+    engine = new_engine(2, deepspeed_config=str(tmp_path / "ds.json"))
+    assert engine.zero.optimizer.reduce_bucket_size == 20_000
+    assert_follows(engine, plain_loop("adamw", 2), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"zero_optimization": {"stage": 3}}', r"zero_optimization\.stage = 3 clashes with --zero"),
+        ('{"optimizer": {"type": "Lamb"}}', "clashes with --optimizer"),
+        ('{"zero_optimization": {"zero_quantized_weights": true}}', "zero_quantized_weights is not known to be right"),
+        ('{"a": 1,\n}', "line 2"),
+    ],
+)
+def test_a_clash_in_a_users_deepspeed_json_is_named(tmp_path, text, message):
+    (tmp_path / "ds.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        new_engine(deepspeed_config=str(tmp_path / "ds.json"))
