@@ -19,8 +19,11 @@ class Cells(NamedTuple):
     cells: list[str]
 
 
-def split_rows(source: Source, delimiter: str, quoted: bool) -> Iterator[Cells]:
-    """The rows that are not empty."""
+class BadQuotes(InputError):
+    pass
+
+
+def _all_rows(source: Source, delimiter: str, quoted: bool) -> Iterator[Cells]:
     csv.field_size_limit(LONGEST_LINE)
     lines = read_lines(source.path, source.settings.encoding)
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -28,63 +31,61 @@ def split_rows(source: Source, delimiter: str, quoted: bool) -> Iterator[Cells]:
     line = 1
     try:
         for row in rows:
-            if any(cells := [cell.strip() for cell in row]):
-                yield Cells(line, cells)
+            yield Cells(line, [cell.strip() for cell in row])
             line = rows.line_num + 1
     except csv.Error as error:
         raise BadQuotes(f"{source.path}, line {line}: {error}; check its quotes") from error
 
 
-class BadQuotes(InputError):
-    pass
+def _widths(source: Source, delimiter: str, quoted: bool) -> Iterator[int]:
+    return (len(cells) for _, cells in _all_rows(source, delimiter, quoted) if any(cells))
 
 
-def usual_width(rows: list[Cells]) -> int:
-    widths = Counter(len(row.cells) for row in rows)
+def usual_width(widths: Counter[int]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _uneven(widths: Counter[int]) -> int:
+    return widths.total() - widths[usual_width(widths)]
 
 
 def _evenness(source: Source, delimiter: str, quoted: bool) -> float:
     """The share of the first rows that have the usual number of cells, if that is above one."""
-    rows: list[Cells] = []
+    widths: Counter[int] = Counter()
     with suppress(BadQuotes):
-        rows.extend(islice(split_rows(source, delimiter, quoted), SAMPLE))
-    width = usual_width(rows)
-    even = [len(row.cells) == width for row in rows]
-    # Titles come above the first full row. A lone name above rows with commas heads a single column.
-    return sum(even) / len(even) if width > 1 else 0.0
+        widths.update(islice(_widths(source, delimiter, quoted), SAMPLE))
+    return 1 - _uneven(widths) / widths.total() if usual_width(widths) > 1 else 0.0
 
 
-def find_delimiter(source: Source) -> str:
+def _find_delimiter(source: Source) -> str:
+    """Commas and semicolons are common in text, so they must split most rows alike, and tabs come first."""
     evenness = {mark: max(_evenness(source, mark, quoted) for quoted in (True, False)) for mark in "\t;,|"}
-    own = "," if extension(source.path) == ".csv" else "\t"
-    # Commas and semicolons are common in text, so they must split nearly every row alike.
-    if evenness["\t"] > 0.5:
+    lone_column = next(read_lines(source.path, source.settings.encoding), "").strip().lower() in ("text", "sentence")
+    if lone_column or evenness["\t"] > 0.5:
         return "\t"
     best = max(evenness, key=lambda mark: evenness[mark])
-    return best if evenness[best] > 0.5 else own
+    return best if evenness[best] > 0.5 else "," if extension(source.path) == ".csv" else "\t"
 
 
-def is_quoted(source: Source, delimiter: str) -> bool:
-    """Spreadsheets quote cells, and many data sets leave quotes bare. Only a full pass tells which.
-
-    Read as quoting, a bare quote swallows the rows up to the next one.
-    """
-    bare = Counter(len(row.cells) for row in split_rows(source, delimiter, quoted=False))
-    width = max(bare, key=lambda width: bare[width], default=0)
+def _is_quoted(source: Source, delimiter: str) -> bool:
+    """Spreadsheets quote cells, and many data sets leave quotes bare. Only a full pass tells which."""
+    bare = Counter(_widths(source, delimiter, quoted=False))
     try:
-        swallowed = (
-            "\n" in cell and cell.count(delimiter) >= (width - 1) * cell.count("\n") > 0
-            for row in split_rows(source, delimiter, quoted=True)
-            for cell in row.cells
-        )
-        return not sum(swallowed) or (delimiter != "\t" and len(bare) > 1)
+        quoted = Counter(_widths(source, delimiter, quoted=True))
     except BadQuotes:
         if delimiter == "\t" or len(bare) == 1:
             return False
         raise
+    # Read as quoting, a bare quote swallows the rows up to the next one. A cell with line breaks is no whole rows.
+    swallows = quoted.total() < bare.total() and _uneven(bare) <= _uneven(quoted)
+    return not (swallows and delimiter == "\t" and (usual_width(bare) > 1 or extension(source.path) != ".csv"))
 
 
 def read_cells(source: Source) -> Iterator[Cells]:
-    delimiter = find_delimiter(source)
-    return split_rows(source, delimiter, is_quoted(source, delimiter))
+    """The rows that are not empty."""
+    delimiter = _find_delimiter(source)
+    for row in _all_rows(source, delimiter, _is_quoted(source, delimiter)):
+        if any(row.cells):
+            yield row
+        elif not source.labelled:
+            source.note("empty rows, which get no answer", f"line {row.line}")

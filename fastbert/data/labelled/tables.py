@@ -1,15 +1,16 @@
 """Reads TSV, CSV, JSON Lines, JSON, Parquet and plain text as named columns, a row at a time."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from fastbert.data.files import extension, open_bytes, read_lines
+from fastbert.data.files import extension, open_bytes, open_text, read_lines
 from fastbert.data.labelled.delimited import SAMPLE, Cells, read_cells, usual_width
 from fastbert.data.labelled.source import Source
 from fastbert.data.records import HEADER_WITHIN_LINES, parse_json
-from fastbert.errors import InputError, first_line, require
+from fastbert.errors import InputError, first_line
 
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -57,19 +58,26 @@ def _lines(source: Source) -> Iterator[Row]:
             done = number
 
 
+def _parse(source: Source, text: str, line: int = 1) -> Any:
+    try:
+        return parse_json(text, source.path, line)
+    except InputError as error:
+        # That flag is `prepare`'s.
+        raise InputError(str(error).removesuffix("; see --format")) from error
+
+
 def read_json(source: Source) -> Any:
-    return parse_json("".join(read_lines(source.path, source.settings.encoding)), source.path)
+    with open_text(source.path, source.settings.encoding) as text:
+        return _parse(source, text.read())
 
 
 def _json_records(source: Source) -> Iterator[tuple[str, Any]]:
     lines = ((n, line) for n, line in enumerate(read_lines(source.path, source.settings.encoding), 1) if line.strip())
     for number, line in lines:
-        if extension(source.path) == ".json" and not line.lstrip().startswith('{"'):
-            content = read_json(source)
-            require(isinstance(content, list), f"{source.path} is not a list of records")
-            yield from ((f"record {number}", record) for number, record in enumerate(content, 1))
+        if line.lstrip().startswith("["):
+            yield from ((f"record {number}", record) for number, record in enumerate(read_json(source), 1))
             return
-        yield f"line {number}", parse_json(line, source.path, number)
+        yield f"line {number}", _parse(source, line, number)
 
 
 def _parquet_records(source: Source) -> Iterator[tuple[str, Any]]:
@@ -99,10 +107,10 @@ def _looks_like_names(cells: list[str], below: list[Cells]) -> bool:
     return not again and not wordy and not any(map(NUMBER.fullmatch, cells))
 
 
-def _find_start(source: Source, first: list[Cells], known_names: Collection[str]) -> tuple[int, bool]:
+def _find_start(source: Source, first: list[Cells], width: int, known_names: Collection[str]) -> tuple[int, bool]:
     """How many rows are titles, and whether the next is a header."""
-    width, header = usual_width(first), source.settings.header
-    known = {*known_names, *map(plain_name, [*source.settings.text, source.label or ""])} - {""}
+    header, given = source.settings.header, chain(source.settings.text, [source.label or ""], *source.columns.values())
+    known = {*known_names, *map(plain_name, given)} - {""}
     full = [number for number, row in enumerate(first) if sum(map(bool, row.cells)) >= min(width, 2)]
     for number in full[:HEADER_WITHIN_LINES] if header is not False else []:
         cells = first[number].cells
@@ -119,8 +127,9 @@ def _delimited_table(source: Source, known_names: Collection[str]) -> Table:
     rest = read_cells(source)
     first = list(islice(rest, SAMPLE))
     source.require_examples(len(first))
-    start, has_header = _find_start(source, first, known_names)
-    names = first[start].cells if has_header else [""] * usual_width(first)
+    width = usual_width(Counter(len(row.cells) for row in first))
+    start, has_header = _find_start(source, first, width, known_names)
+    names = first[start].cells if has_header else [""] * width
     for title in first[:start]:
         source.note("lines above the header, left out", f"line {title.line}")
 

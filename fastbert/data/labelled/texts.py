@@ -2,7 +2,9 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from fastbert.data.labelled.columns import KNOWN_NAMES, Columns
@@ -10,6 +12,8 @@ from fastbert.data.labelled.source import Source
 from fastbert.data.labelled.tables import Row, read_table
 from fastbert.errors import InputError, require
 
+# What pandas and spreadsheets write where a value is missing.
+NO_VALUE = re.compile(r"|nan|NaN|#N/A|#[A-Z/0]+[!?]")
 log = logging.getLogger(__name__)
 
 
@@ -55,17 +59,14 @@ def read_texts(source: Source, choices: bool = False) -> Iterator[Texts]:
     # SWAG's endings all go on from the words in `sent2`.
     opening = columns.first_of([["sent2"]], "--text") if choices and columns.names[wanted[0]] == "sent1" else []
     _announce(source, columns, wanted, label)
-    for row in table.rows:
-        if not fits(source, row, len(table.names)):
+    for place, cells in (row for row in table.rows if fits(source, row, len(table.names))):
+        values = [cells[n] if choices and isinstance(cells[n], list) else [cells[n]] for n in wanted]
+        first, *others = [cell_text(value, source, place) for value in chain(*values)] or [""]
+        start, answer = (cell_text(cells[found[0]], source, place) if found else "" for found in (opening, label))
+        texts = [first, *(f"{start} {text}".strip() if text else "" for text in others)]
+        if source.labelled and (NO_VALUE.fullmatch(answer) or not any(texts)):
+            source.note(f"rows with no {'label' if any(texts) else 'text'}, left out", place)
             continue
-        cells = [row.cells[n] for n in wanted]
-        cells = [part for cell in cells for part in (cell if choices and isinstance(cell, list) else [cell])]
-        texts, (start, answer) = (
-            [cell_text(cell, source, row.place) for cell in cells],
-            (cell_text(row.cells[n[0]], source, row.place) if n else "" for n in (opening, label)),
-        )
-        texts[1:] = [f"{start} {text}".strip() if text else "" for text in texts[1:]]
-        if source.labelled and not (answer and any(texts)):
-            source.note(f"rows with no {'text' if answer else 'label'}, left out", row.place)
-        else:
-            yield Texts(row.place, texts, answer)
+        if not choices and not all(texts):
+            source.note("rows with an empty text", place)
+        yield Texts(place, texts, answer)

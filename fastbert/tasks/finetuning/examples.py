@@ -1,5 +1,6 @@
 """What the tasks share: a file's examples as numbered batches, to train on, to score or to answer."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.data.labelled.labels import distinct_labels, label_key
+from fastbert.data.labelled.labels import count_labels, label_key
 from fastbert.data.labelled.source import Source
 from fastbert.data.ragged import offsets, ranges
 from fastbert.errors import require
@@ -17,6 +18,7 @@ from fastbert.tasks.finetuning.inputs import Inputs, Segments, Splitter
 from fastbert.tasks.finetuning.options import Options
 
 Outputs = Sequence[tuple[np.ndarray, Tensor]]
+log = logging.getLogger(__name__)
 
 
 class Setup(NamedTuple):
@@ -160,7 +162,9 @@ class Examples:
 
 
 def label_settings(labels: Iterable[str], source: Source) -> dict[str, Any]:
-    names = distinct_labels(labels)
+    counts = count_labels(labels)
+    names = list(counts)
+    log.info("%s: %d labels: %s", source.path, len(names), ", ".join(f"{n!r} ({counts[n]:,})" for n in names[:30]))
     require(len(names) > 1, f"{source.path} has only the label {names[0]!r}, and training needs two or more")
     return named_labels(names)
 

@@ -32,12 +32,12 @@ class Fill(Examples):
         tokenizer = self.splitter.tokenizer
         texts = [[text.split(tokenizer.mask_token) for text in record.texts] for record in self.records]
         ids = self.splitter.ids(part for row in texts for parts in row for part in parts)
-        self.inputs = self.splitter.inputs(
-            self.fitted(
-                record.place, [[n for _ in parts for n in (tokenizer.mask_token_id, *next(ids))][1:] for parts in row]
-            )
-            for record, row in zip(self.records, texts, strict=True)
-        )
+
+        def joined(parts: list[str]) -> list[int]:
+            return [token for _ in parts for token in (tokenizer.mask_token_id, *next(ids))][1:]
+
+        rows = zip(self.records, texts, strict=True)
+        self.inputs = self.splitter.inputs(self.fitted(record.place, list(map(joined, row))) for record, row in rows)
         self.is_read = np.isin(self.inputs.ids, [tokenizer.cls_token_id, tokenizer.mask_token_id])
 
     def output_counts(self) -> np.ndarray:
