@@ -86,7 +86,8 @@ class RunLog:
                 axes.plot(*zip(*points, strict=True), style, label=f"{key.replace('_', ' ')}, {label}", markersize=4)
         axes.set(xlabel="step", ylabel="loss")
         axes.grid(alpha=0.3)
-        axes.legend()
+        if axes.lines:
+            axes.legend()
         figure.savefig(self.folder / "loss.png", dpi=110)
 
     def close(self) -> None:
