@@ -12,6 +12,7 @@ from benchmarks.floors import Shape
 from benchmarks.ops import optimizers, problems
 from benchmarks.parts import Row, reason
 from benchmarks.plans import environment_of
+from benchmarks.systems.base import compiled
 from benchmarks.timing import DTYPE, ON_GPU, phase_seconds
 from benchmarks.workloads import Workload
 from fastbert.errors import require
@@ -62,7 +63,7 @@ def _time_optimizer(build: Callable[..., optimizers.Step], shape: Shape, lamb: b
 
 def timers(op: str, shape: Shape, compile_mode: str | None) -> Timers:
     """`compiled` comes before the rivals that might take the process down."""
-    compiler = partial(torch.compile, mode=compile_mode, dynamic=False)
+    compiler = partial(compiled, mode=compile_mode, dynamic=False)
     if op in ("adamw", "lamb"):
         builders = {"fastbert": optimizers.ours, "eager": optimizers.eager, "apex": optimizers.apex}
         builders["compiled"] = lambda *arguments: compiler(optimizers.plain(*arguments))

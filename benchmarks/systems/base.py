@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._inductor
 from torch import Tensor
 
 from benchmarks.timing import DEVICE, DTYPE, ON_GPU
@@ -21,6 +22,14 @@ def pin(tensor: Tensor) -> Tensor:
 
 def autocast() -> torch.autocast:
     return torch.autocast(DEVICE.type, DTYPE if ON_GPU else None, enabled=ON_GPU)
+
+
+def compiled(function: Callable[..., Any], mode: str | None, dynamic: bool | None = None) -> Any:
+    if ON_GPU:
+        return torch.compile(function, mode=mode, dynamic=dynamic)
+    # On a CPU the compiler's own random numbers make dropout three times slower than eager's.
+    options = torch._inductor.list_mode_options(mode or "default") | {"fallback_random": True}
+    return torch.compile(function, options=options, dynamic=dynamic)
 
 
 def fused_adamw(parameters: Sequence[Tensor]) -> torch.optim.AdamW:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.batches import padded
-from benchmarks.systems.base import RECIPE, System, autocast, fused_adamw, pin
+from benchmarks.systems.base import RECIPE, System, autocast, compiled, fused_adamw, pin
 from benchmarks.timing import DEVICE, ON_GPU
 from benchmarks.workloads import Workload
 from fastbert.data.examples import Examples
@@ -60,7 +60,7 @@ class Compiled(Eager):
 
     def __init__(self, model: Any, workload: Workload, compile_mode: str) -> None:
         super().__init__(model, workload)
-        self.forward = torch.compile(self.forward, mode=compile_mode, dynamic=False)  # type: ignore[method-assign]
+        self.forward = compiled(self.forward, compile_mode, dynamic=False)  # type: ignore[method-assign]
         self.notes = {"compile_mode": compile_mode}
 
     def collate(self, examples: Sequence[Examples]) -> list[Inputs]:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.systems.base import compiled
 from benchmarks.systems.stock import Eager, Inputs
 from benchmarks.timing import DEVICE, DTYPE, ON_GPU, phase_seconds
 from benchmarks.torch_attention import KERNELS
@@ -100,9 +101,9 @@ class Tuned(Eager):
         self.shapes_vary = False
         if compile_mode == "default":
             # All layers share one graph, which compiles in a fraction of the time.
-            self.stages = [torch.compile(stage) for stage in self.stages]
+            self.stages = [compiled(stage, compile_mode) for stage in self.stages]
         else:
-            self.forward = torch.compile(self.forward, mode=compile_mode)  # type: ignore[method-assign]
+            self.forward = compiled(self.forward, compile_mode)  # type: ignore[method-assign]
 
     def collate(self, examples: Sequence[Examples]) -> list[Inputs]:
         self.shapes_vary = len({len(batch.input_ids) for batch in examples}) > 1
