@@ -93,7 +93,7 @@ class BertForQuestionAnswering(DropIn, stock.BertForQuestionAnswering):
         start, end = (side.contiguous() for side in encoded.places.pad(rows, torch.finfo(rows.dtype).min).unbind(-1))
         losses = [F.cross_entropy(*pair, ignore_index=length) for pair in zip((start, end), targets, strict=False)]
         return outputs.QuestionAnsweringModelOutput(
-            loss=sum(losses) / 2 if losses else None,
+            loss=(losses[0] + losses[1]) / 2 if losses else None,
             start_logits=start,
             end_logits=end,
             hidden_states=encoded.hidden_states,

@@ -12,11 +12,12 @@ from transformers.utils import ModelOutput
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from fastbert.model.packing import IGNORED
-from fastbert.model.support import Unsupported, check_known
+from fastbert.model.support import Unsupported, check_known, refuse
 
 Call = dict[str, Any]
 Class = TypeVar("Class", bound=type)
 
+OWN_ARGUMENTS = ("output_logits", "use_transformers", "pooled_only")
 FUSED_CLASSES: dict[type, type] = {}
 """Ours for each of transformers'."""
 _notices: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -73,14 +74,9 @@ def _answer(model: DropIn, call: Call) -> Any:
     if not as_dict and hasattr(model, "output_logits"):
         # A tuple is read by position.
         call["output_logits"] = True
-    output = None
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
-        if not torch.compiler.is_dynamo_compiling():
-            _notice(model, "it is being traced, and packing depends on the values in the mask")
-    elif not call.get("use_transformers"):
-        output = _try_fused(model, dict(call))
+    output = None if call.get("use_transformers") else _try_fused(model, dict(call))
     if output is None:
-        output = _run_stock(model, dict(call))
+        output = _run_stock(model, call)
     if items is not None and "labels" in call and "loss" in output:
         # Trainer counts the labels of a whole step this way, and then leaves the division to the model.
         output["loss"] = output["loss"] * ((call["labels"] != IGNORED).sum() / torch.as_tensor(items).clamp(min=1))
@@ -91,6 +87,8 @@ def _answer(model: DropIn, call: Call) -> Any:
 @torch.compiler.disable
 def _try_fused(model: DropIn, call: Call) -> ModelOutput | None:
     try:
+        # Asked here, outside any graph: inside one, torch 2.11 says that plain compilation is an export.
+        refuse(torch.jit.is_tracing() or torch.compiler.is_exporting(), "it is being traced, which would fix the mask")
         if "bert" in model._modules:
             check_known(model.bert, FUSED_CLASSES.values())  # type: ignore[arg-type]
         return model.fused_forward(call)
@@ -100,8 +98,7 @@ def _try_fused(model: DropIn, call: Call) -> ModelOutput | None:
 
 
 def _run_stock(model: DropIn, call: Call) -> ModelOutput:
-    call.pop("output_logits", None)
-    call.pop("use_transformers", None)
+    call = {name: value for name, value in call.items() if name not in OWN_ARGUMENTS}
     if any(isinstance(module, DropIn) for child in model.children() for module in child.modules()):
         # The stock head reads padded positions, so the encoder under it must fill them in.
         call["use_transformers"] = True

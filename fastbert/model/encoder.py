@@ -118,8 +118,8 @@ def _call_layer(
 
     attention, (tokens, keys) = layer.attention.self, context or (hidden, sequences)
     heads = (attention.num_attention_heads, attention.attention_head_size)
-    q = attention.query(hidden).unflatten(1, heads)
-    kv = torch.stack([attention.key(tokens), attention.value(tokens)], 1).unflatten(2, heads)
+    q = attention.query(hidden).view(-1, *heads)
+    kv = torch.stack([attention.key(tokens), attention.value(tokens)], 1).view(-1, 2, *heads)
     attended = cross_attention(q, kv, sequences, keys, _attention_rate(attention))
     hidden = finish(layer.attention.output, attended.flatten(1), hidden)
     return finish(layer.output, F.gelu(layer.intermediate.dense(hidden)), hidden)

@@ -1,9 +1,9 @@
 """Runs the packed encoder on the padded arguments of transformers' BertModel."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +14,11 @@ from fastbert.model.packing import PackedTokens
 from fastbert.model.places import Places, find_places
 from fastbert_kernels.backend import backend_for
 
+# Fewer than these save less in the last layer, on a CPU, than packing costs.
+ROWS_WORTH_SKIPPING = 32
+# On fewer, a GPU waits for the host, and a Triton launch takes the host longer than one of PyTorch's.
+ROWS_WORTH_A_KERNEL = 128
+
 
 class Encoded(NamedTuple):
     rows: Tensor
@@ -22,7 +27,7 @@ class Encoded(NamedTuple):
     real: Places
     read: Places
     pooled: Tensor | None
-    hidden_states: tuple[Tensor, ...] | None
+    hidden_states: Any
 
     def at(self, places: Places) -> Tensor:
         return places.take(self.rows, self.places)
@@ -38,6 +43,12 @@ def tokens_of(call: Mapping[str, Any]) -> Tensor:
     return call[name]
 
 
+def _check_length(embeddings: Any, call: Mapping[str, Any], length: int) -> None:
+    positions = getattr(embeddings, "position_ids", None)
+    if "position_ids" not in call and positions is not None and length > positions.shape[1]:
+        raise ValueError(f"the input is {length} tokens long, but the model has {positions.shape[1]} positions")
+
+
 def encode_padded(bert: Any, call: Mapping[str, Any], read: Tensor | bool = False, only_read: bool = False) -> Encoded:
     """Encode the real tokens, and also the places that a head reads: `read`, and the first if there is a pooler.
 
@@ -46,35 +57,57 @@ def encode_padded(bert: Any, call: Mapping[str, Any], read: Tensor | bool = Fals
     """
     tokens, config = tokens_of(call), bert.config
     support.check_call(bert, call, tokens)
+    _check_length(bert.embeddings, call, tokens.shape[1])
     keep_states = call.get("output_hidden_states", config.output_hidden_states)
     support.refuse(not isinstance(keep_states, bool | None), "its output_hidden_states picks layers")
-    called = _modules_to_call(bert, tokens.device)
 
     real, labelled = find_places(tokens.shape[:2], tokens.device, call.get("attention_mask", True), read)
-    first = Places(np.zeros_like(real.chosen) | (np.arange(tokens.shape[1]) == 0), tokens.device)
-    wanted = labelled if bert.pooler is None else labelled | first
+    first = None if bert.pooler is None else real.first_column()
+    wanted = labelled if first is None else labelled | first
     places = real | wanted
     if places is not real and config._attn_implementation == "eager":
         # With no key to attend to, SDPA and the kernels give zeros, and eager attention the mean of the padding.
         support.refuse((places.chosen.any(1) != real.chosen.any(1)).any(), "eager attention reads an empty sequence")
     last = wanted if only_read and not keep_states and len(bert.encoder.layer) else places
 
-    rows = _embed(bert.embeddings, call, places)
-    states = [rows]
-    outputs = layer_outputs(bert, rows, places.sequences, last.among(places), real.among(places), called)
-    for rows in outputs:
-        states = [*states, rows] if keep_states else []
-    pooled = None if bert.pooler is None else pool(bert, first.take(rows, last))
+    kernels = backend_for(tokens.device) == "triton"
+    if not bert.training and real.everywhere and _nothing_to_gain(kernels, places, last):
+        last, outputs = places, _unpadded_states(bert, call)
+    else:
+        outputs = _packed_states(bert, call, real, places, last, _modules_to_call(bert, kernels))
+    states = deque(outputs, maxlen=None if keep_states else 1)
+    pooled = None if first is None else pool(bert, first.in_batch_order(first.take(states[-1], last)))
     padded_states = tuple(real.pad(real.take(state, places)) for state in states) if keep_states else None
-    return Encoded(rows, last, real, labelled, pooled, padded_states)
+    return Encoded(states[-1], last, real, labelled, pooled, padded_states)
 
 
-def _modules_to_call(bert: Any, device: torch.device) -> set[nn.Module]:
-    if bert.pooler is not None:
-        support.check_known(bert.pooler)
+def _nothing_to_gain(kernels: bool, places: Places, last: Places) -> bool:
+    """At inference with no padding, over transformers' layers. Kernels that are asked for by name always run."""
+    if not kernels:
+        return len(places) - len(last) < ROWS_WORTH_SKIPPING
+    return len(places) < ROWS_WORTH_A_KERNEL and backend_for(torch.device("cpu")) != "triton"
+
+
+def _packed_states(
+    bert: Any, call: Mapping[str, Any], real: Places, places: Places, last: Places, called: set[nn.Module]
+) -> Iterator[Tensor]:
+    rows = _embed(bert.embeddings, call, places)
+    yield rows
+    yield from layer_outputs(bert, rows, places.sequences, last.among(places), real.among(places), called)
+
+
+def _unpadded_states(bert: Any, call: Mapping[str, Any]) -> Iterator[Tensor]:
+    hidden = _call_embeddings(bert.embeddings, call)
+    yield hidden.flatten(0, 1)
+    for layer in bert.encoder.layer:
+        hidden = layer(hidden, None, None)
+        yield hidden.flatten(0, 1)
+
+
+def _modules_to_call(bert: Any, kernels: bool) -> set[nn.Module]:
     called, layers = support.must_call(bert.encoder), bert.encoder.layer
     # The fused blocks copy Q, K and V into one matrix, which only the kernels repay, and form every weight's gradient.
-    if backend_for(device) == "torch":
+    if not kernels:
         called.update(layers)
     elif torch.is_grad_enabled():
         called.update(
@@ -83,13 +116,14 @@ def _modules_to_call(bert: Any, device: torch.device) -> set[nn.Module]:
     return called
 
 
+def _call_embeddings(embeddings: Any, call: Mapping[str, Any]) -> Tensor:
+    return embeddings(**{name: call[name] for name in support.INPUTS if name in call and name != "attention_mask"})
+
+
 def _embed(embeddings: Any, call: Mapping[str, Any], places: Places) -> Tensor:
-    shape, limit = places.chosen.shape, embeddings.position_ids.shape[1]
-    if "position_ids" not in call and shape[1] > limit:
-        raise ValueError(f"the input is {shape[1]} tokens long, but the model has {limit} positions")
     if "inputs_embeds" in call or not support.is_stock(embeddings):
-        arguments = {name: call[name] for name in support.INPUTS if name in call and name != "attention_mask"}
-        return places.pack(embeddings(**arguments))
+        return places.pack(_call_embeddings(embeddings, call))
+    shape = places.chosen.shape
     ids = places.pack(call["input_ids"])
     positions = places.pack(call["position_ids"].expand(shape)) if "position_ids" in call else places.positions()
     types = places.pack(call["token_type_ids"].expand(shape)) if "token_type_ids" in call else torch.zeros_like(ids)

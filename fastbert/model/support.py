@@ -1,6 +1,6 @@
 """What the packed encoder can stand in for. It skips modules, so it must first know that they are the stock ones."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -28,10 +28,10 @@ LEAVES = {
 }
 # Hooks that only keep books, and those that fetch a module's weights (ZeRO-3), by where they are defined.
 PASSIVE_HOOKS = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
-WEIGHT_HOOKS = ("deepspeed.runtime.zero",)
+WEIGHT_HOOKS = ("deepspeed.",)
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
-OPTIONS = ("output_hidden_states", "return_dict", "use_cache")
+OPTIONS = ("output_hidden_states", "use_cache")
 ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
 
 
@@ -53,7 +53,7 @@ def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
         if name not in INPUTS and name not in OPTIONS and value is not False:
             raise Unsupported(f"it was given {name}")
     for name in ("output_attentions", "is_causal"):
-        refuse(call.get(name, getattr(config, name, False)), f"its config sets {name}")
+        refuse(name not in call and getattr(config, name, False), f"its config sets {name}")
     refuse(config._attn_implementation not in ATTENTIONS, "it has an attention function of its own")
     if (mask := call.get("attention_mask")) is not None:
         refuse(getattr(mask, "shape", None) != tokens.shape[:2], "its attention_mask is not one value a token")
@@ -64,6 +64,9 @@ def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
     refuse(torch._C._are_functorch_transforms_active(), "it is inside a torch.func transform")
     refuse(tokens.is_cuda and torch.cuda.is_current_stream_capturing(), "a CUDA graph is being captured")
     refuse(backend_for(tokens.device) == "triton" and bert.dtype not in KERNEL_DTYPES, "its dtype has no kernels")
+    for module in (bert.encoder, bert.pooler):
+        if module is not None:
+            check_known(module)
     shared = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
     _fetches_weights(
         "every module", *shared, torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
@@ -85,7 +88,7 @@ def check_hooks(module: nn.Module) -> bool:
     return False
 
 
-def check_known(module: nn.Module, known: Iterable[type] = KNOWN) -> None:
+def check_known(module: nn.Module, known: Container[type] = KNOWN) -> None:
     if type(module) not in known or "forward" in module.__dict__:
         raise Unsupported(f"it has a {type(module).__name__} whose code is not BERT's")
     check_hooks(module)

@@ -61,7 +61,8 @@ def differentiable(
 
     def call(*inputs: Any) -> Tensor:
         dense = [value.contiguous() if isinstance(value, Tensor) else value for value in inputs]
-        return (forward_op if torch.compiler.is_compiling() else Eager.apply)(*dense)[0]
+        eager = Eager.apply if torch.is_grad_enabled() else forward
+        return (forward_op if torch.compiler.is_compiling() else eager)(*dense)[0]
 
     return call
 

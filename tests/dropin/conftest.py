@@ -1,4 +1,6 @@
+import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,3 +15,14 @@ def no_unexpected_slow_path():
     with warnings.catch_warnings():
         warnings.simplefilter("error", SlowPathWarning)
         yield
+
+
+@pytest.fixture
+def lone_process():
+    """Accelerate keeps its state in classes and variables, and takes up the ranks that other tests leave set."""
+    from accelerate.state import AcceleratorState
+
+    variables = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "WORLD_SIZE"))}
+    with mock.patch.dict(os.environ, variables, clear=True):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)

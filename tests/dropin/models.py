@@ -110,3 +110,14 @@ def assert_same(stock, fused, inputs, adjust=True):
         del expected["prediction_logits" if "prediction_logits" in expected else "logits"]
     assert list(found) == list(expected)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def trainer(model, name, folder, **options):
+    """One step of plain gradient descent on the four examples of a batch: Adam would hide a wrong scale."""
+    torch.manual_seed(2)
+    inputs = batch(name)
+    examples = [{key: value[row].cpu() for key, value in inputs.items()} for row in range(4)]
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": DEVICE.type == "cpu"}
+    step = {"max_steps": 1, "max_grad_norm": 0, "optim": "sgd", "learning_rate": 0.5}
+    arguments = transformers.TrainingArguments(folder, **step | quiet | options)
+    return transformers.Trainer(model, arguments, train_dataset=examples, eval_dataset=examples)

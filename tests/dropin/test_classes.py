@@ -26,7 +26,7 @@ def test_masks_modes_and_hidden_states(name, mask):
     assert_same(stock, fused, inputs)
     assert_same(stock, fused, inputs | {"output_hidden_states": True})
     assert_same(stock.eval(), fused.eval(), inputs)
-    assert_same(stock, fused, without(inputs, *LABELS))
+    assert_same(stock, fused, without(inputs, *LABELS) | {"output_hidden_states": mask == "full"})
 
 
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "BertForSequenceClassification"])
