@@ -1,11 +1,12 @@
 """Times `prepare` beside the bare tokenizer, and batch making beside Hugging Face's collator."""
 
+import itertools
 import os
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle, groupby, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,9 +22,11 @@ from fastbert.data.lines import read_wrapped
 from fastbert.data.prepare import Preparation
 from fastbert.data.readers import file_format, read_paragraphs
 from fastbert.data.settings import ExampleSettings, PrepareSettings, ReadSettings
+from fastbert.data.shards import cores_a_rank
 from fastbert.data.tokenizer import bert_tokenizer, plain_definition
 from fastbert.data.vocabulary import train_vocabulary
 
+BYTES_A_CORE = 25_000_000
 SEQ_LEN = 128
 BATCH_SIZES = (32, 256)
 VOCABULARY_SIZE = 30_000
@@ -40,15 +43,15 @@ CHINESE_SENTENCES = (
 
 
 def measure(quick: bool = False, english: Sequence[str] = (), chinese: Sequence[str] = ()) -> list[dict]:
-    """`english` and `chinese` are anything that `prepare` reads. The text is repeated up to a fixed size."""
+    """`english` and `chinese` are anything that `prepare` reads. The text is repeated to fill each core."""
     rows = []
     for language, paths, built_in in ("english", english, python_topics), ("chinese", chinese, chinese_passages):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             documents = read_documents(paths, folder) if paths else built_in()
-            measured = prepare_rows(folder, documents, size=200_000 if quick else 100_000_000)
+            measured = prepare_rows(folder, documents, size=200_000 if quick else BYTES_A_CORE * cores_a_rank(1))
             for batch_size in BATCH_SIZES:
-                measured += batch_rows(Corpus.open(folder / "corpus"), batch_size, count=512 if quick else 51_200)
+                measured += batch_rows(Corpus.open(folder / "corpus"), batch_size, count=512 if quick else 25_600)
         rows += [{"language": language, "text": "given" if paths else "built-in"} | row for row in measured]
     return rows
 
@@ -82,15 +85,22 @@ def rates(unit: str, amount: float, job: Callable[[], object]) -> dict[str, floa
     return {f"{unit}_per_s": amount / wall, f"{unit}_per_cpu_s": amount / cpu}
 
 
-def prepare_rows(folder: Path, documents: list[str], size: int) -> list[dict]:
-    text = folder / "text.txt"
-    with text.open("wb") as stream:
-        for document in cycle(documents):
+def write_text(path: Path, documents: Iterable[str], size: int) -> None:
+    with path.open("wb") as stream:
+        for document in documents:
             stream.write(document.encode() + b"\n\n")
             if stream.tell() >= size:
                 break
+
+
+def prepare_rows(folder: Path, documents: list[str], size: int) -> list[dict]:
+    text = folder / "text.txt"
+    write_text(text, documents, size)
     tokenizer = bert_tokenizer(train_vocabulary([text], ReadSettings(), VOCABULARY_SIZE, cased=False), cased=False)
     tokenizer.save_pretrained(folder / "tokenizer")
+    # `prepare` tokenizes a repeated Chinese sentence only once, so each lap's sentences end in its number.
+    laps = (document.replace("。", f"{lap}。") for lap in itertools.count() for document in documents)
+    write_text(text, laps, size)
     bare = Tokenizer.from_str(plain_definition(tokenizer))
 
     def tokenize() -> None:
