@@ -26,8 +26,8 @@ SIZES = {
 
 def sized_config(size: str, **options: Any) -> BertConfig:
     layers, width = SIZES[size]
-    shape = {"hidden_size": width, "num_attention_heads": width // 64, "intermediate_size": 4 * width}
-    return BertConfig(num_hidden_layers=layers, **shape, **options)
+    options |= {"hidden_size": width, "num_attention_heads": width // 64, "intermediate_size": 4 * width}
+    return BertConfig(num_hidden_layers=layers, **options)
 
 
 def unsupported(config: Any) -> str | None:

@@ -88,7 +88,7 @@ class Scoring(Pairs):
 
     def metrics(self, outputs: Sequence[tuple[np.ndarray, Tensor]]) -> dict[str, float]:
         totals = torch.stack([tally for _, tally in outputs]).double().sum(0).tolist()
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, (loss, right, answers) in zip(("mlm", "nsp"), totals, strict=False):
             metrics |= {f"{name}_loss": loss / max(answers, 1), f"{name}_accuracy": right / max(answers, 1)}
         return metrics

@@ -59,6 +59,8 @@ def deepspeed_config(settings: EngineSettings, dtype: torch.dtype, ranks: int, m
             "contiguous_gradients": True,
             # Smaller than any flat parameter, which is then reduced where it lies, with no copy into a bucket.
             "reduce_bucket_size": 8,
+            # Below stage 3 this would be one all-reduce for each rank's slice, where off it is one for each layer.
+            "reduce_scatter": settings.zero == 3,
             "stage3_param_persistence_threshold": 0,
             # Otherwise every layer would stay gathered from forward until backward.
             "stage3_max_reuse_distance": 0,

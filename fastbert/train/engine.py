@@ -89,8 +89,7 @@ class Engine:
         )
         counts = counts.to(device, non_blocking=True)
         weights = (counts > 0) / self.ranks.sum(counts.sum(0)).clamp(min=1)
-        # DeepSpeed averages gradients over ranks, and the weights call for their sum.
-        scale = self.optimizer.counters["loss_scale"].float() * self.ranks.count
+        scale = self.optimizer.counters["loss_scale"].float() * self.zero.divisor
         losses = []
         for batch, weight in zip(batches, weights, strict=True):
             shares = self.zero.engine(self.loss_sums, batch.to(device)) * weight

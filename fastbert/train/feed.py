@@ -14,7 +14,8 @@ from fastbert.model.packing import Batch
 from fastbert.train.ranks import Ranks
 from fastbert.train.task import Source
 
-Item, Made = TypeVar("Item"), TypeVar("Made")
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 AHEAD = 3
 # Held while a CUDA graph is captured: pinning memory in another thread would spoil the capture.
 GPU_CALLS = threading.Lock()

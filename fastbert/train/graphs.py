@@ -1,6 +1,6 @@
 """Forward and backward replayed from CUDA graphs, one for each size that batches are rounded up to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ class GraphedLoss:
     def __init__(self, model: FlatWeights, loss_sums: Callable[[Any, Batch], Tensor], accumulates: bool) -> None:
         self.model, self.loss_sums, self.accumulates = model, loss_sums, accumulates
         self.graphs: dict[tuple[int, ...], Callable[..., Tensor]] = {}
-        self.pool = None
+        self.pool: Any = None
 
     def __call__(self, batch: Batch) -> Tensor:
         size = (batch.longest, batch.most_rows, *map(len, batch.vectors.values()))
@@ -39,7 +39,7 @@ class GraphedLoss:
             flat.register_hook(torch.clone)
         return flat
 
-    def _capture(self, weights: dict[str, Tensor], batch: Batch) -> Any:
+    def _capture(self, weights: Mapping[str, Tensor], batch: Batch) -> Any:
         def function(*tensors: Tensor) -> Tensor:
             vectors = dict(zip(batch.vectors, tensors[len(weights) :], strict=True))
             stand_ins = dict(zip(weights, tensors[: len(weights)], strict=True))

@@ -80,7 +80,7 @@ class Optimizer:
 
     def collect(self, kind: str) -> dict[str, Tensor]:
         """Whole `master`, `mean` or `variance` tensors in the leader's host memory. Every rank must call it."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for unit, shard in zip(self.units, self.shards, strict=True):
             flat = getattr(shard, kind).to(self.ranks.device)
             if self.spread:

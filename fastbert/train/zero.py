@@ -33,6 +33,8 @@ class Unsharded:
 
     def __init__(self, engine: Any, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
         self.engine, self.optimizer, self.parameters, self.ranks = engine, engine.optimizer, parameters, ranks
+        self.divisor = ranks.count
+        """What DeepSpeed divides the sum of the ranks' gradients by."""
         self.prepare()
 
     def prepare(self) -> None:
@@ -61,8 +63,11 @@ class ShardedState(Unsharded):
     sharded = True
 
     def prepare(self) -> None:
-        # Dividing by one rank would be a pass over every gradient.
-        self.optimizer.gradient_average = self.ranks.count > 1
+        # Dividing would be a pass over every gradient, and would round it in 16 bits before the sum.
+        self.optimizer.gradient_average, self.divisor = False, 1
+        # These views, for DeepSpeed's own checkpoints, would keep offloaded master weights on the GPU.
+        for parameter in self.parameters:
+            vars(parameter)["_hp_mapping"] = None
 
     def masters(self) -> list[Tensor]:
         return self.optimizer.single_partition_of_fp32_groups
@@ -119,6 +124,8 @@ class ShardedWeights(Unsharded):
         return [_only(gradients[group]) for group in range(len(self.parameters))]
 
     def publish_weights(self) -> None:
+        # The next gather runs on another stream, and must not overtake the update.
+        get_accelerator().synchronize()
         self.optimizer._partition_all_parameters()
         self.optimizer._post_step(set())
 

@@ -58,7 +58,7 @@ def readable_on_host(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
-def ceil_div(count: int, size: int) -> int:
+def ceil_div(count: Any, size: int) -> int:
     return (count + size - 1) // size
 
 
@@ -67,12 +67,13 @@ def power_of_two(count: int) -> int:
     return 1 << (int(count) - 1).bit_length()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument, which need not be the current one.
 
     Fake tensors skip the launch, so each launcher is also its own shape function for torch.compile.
     """
+    first = arguments[0]
     if isinstance(first, FakeTensor) or 0 in grid:
         return
     with torch.cuda.device(first.device.index if first.is_cuda else -1):
-        kernel[grid](first, *arguments, enable_fp_fusion=True, **options)
+        kernel[grid](*arguments, enable_fp_fusion=True, **options)

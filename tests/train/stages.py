@@ -97,11 +97,11 @@ def check_sums_are_fp32(zero):
     engine, terms = new_engine(1, 4 * ranks.count, zero=zero, precision="bf16"), iter([1.0, *[2.0**-10] * 3])
 
     def one_weight(model, batch):
-        value = model.cls.seq_relationship.bias[0].float() * next(terms) * 4
+        value = model.cls.seq_relationship.bias[0].float() * next(terms) * 4 * ranks.count
         return torch.stack([loss_sums(model, batch)[0] * 0, value])
 
     engine.loss_sums = one_weight
-    assert take_step(engine, 0, 4 * ranks.count)[1] == pytest.approx(1 + 3 * 2.0**-10, rel=1e-6)
+    assert take_step(engine, 0, 4 * ranks.count)[1] == pytest.approx(ranks.count * (1 + 3 * 2.0**-10), rel=1e-6)
 
 
 def check_a_bad_step_changes_nothing(zero):

@@ -115,7 +115,7 @@ def test_apex_is_handed_the_right_tensors(name, monkeypatch):
 
 def test_a_users_deepspeed_json_is_merged(tmp_path):
     theirs = {"train_batch_size": "auto", "gradient_clipping": 1.0, "zero_optimization": {"reduce_bucket_size": 5e8}}
-    theirs["zero_optimization"] |= {"stage": 2, "reduce_bucket_size": 20_000, "reduce_scatter": False}
+    theirs["zero_optimization"] |= {"stage": 2, "reduce_bucket_size": 20_000, "reduce_scatter": True}
     (tmp_path / "ds.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
     engine = new_engine(2, deepspeed_config=str(tmp_path / "ds.json"))
     assert engine.zero.optimizer.reduce_bucket_size == 20_000

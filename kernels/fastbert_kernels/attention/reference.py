@@ -35,6 +35,7 @@ def cross_attention(
         out = _attend(q_run.view(count, q_length, *heads).transpose(1, 2), k, v, dropout_p, mask)
         outputs.append(out.transpose(1, 2).flatten(0, 1))
         row += rows
+    # Zeros that depend on the slack rows, so that a batch with no sequence still has a gradient.
     outputs += [torch.where(slack.new_zeros((), dtype=torch.bool), slack, 0) for slack in q_runs[len(runs) :]]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 

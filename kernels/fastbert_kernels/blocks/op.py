@@ -31,7 +31,7 @@ _feed_forward_block = differentiable(
 def _cast(x: Tensor, weights: BlockWeights) -> tuple[Tensor, BlockWeights]:
     """The matmuls' operands in their type. Nothing is copied unless autocast is on."""
     dtype = compute_dtype(weights.in_weight)
-    return x.detach().to(dtype), BlockWeights(*(weight.to(dtype) for weight in weights[:3]), *weights[3:])
+    return x.detach().to(dtype), BlockWeights._make([*(weight.to(dtype) for weight in weights[:3]), *weights[3:]])
 
 
 def attention_block(
