@@ -1,6 +1,7 @@
 """One optimizer step of a BERT on the DeepSpeed engine."""
 
 import copy
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ class Engine:
         self.passes = -(-share // micro_size)
         self.micro_size = -(-share // self.passes)
         config = deepspeed_config(settings, ranks.dtype(settings.precision), ranks.count, self.micro_size, self.passes)
+        require(importlib.util.find_spec("deepspeed"), "training needs DeepSpeed, which is installed on Linux only")
         # Importing DeepSpeed takes seconds, so every check comes first.
         from fastbert.train import zero
 
