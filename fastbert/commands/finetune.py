@@ -8,7 +8,7 @@ from fastbert.train.settings import TrainSettings
 
 # From Devlin et al. (2018), section 4, and the lengths from their code.
 PAPER = {"batch_size": 32, "lr": 2e-5, "seq_len": 128}
-PAPER_BY_TASK = {"choice": {"batch_size": 16}, "qa": {"lr": 5e-5, "seq_len": 384}}
+PAPER_BY_TASK: dict[str, dict[str, float]] = {"choice": {"batch_size": 16}, "qa": {"lr": 5e-5, "seq_len": 384}}
 
 
 @dataclass(kw_only=True)

@@ -108,6 +108,14 @@ def test_bad_input_starts_no_run(tuned, tmp_path, refusal, changes, cause):
 
 
 def test_evaluate_refuses_what_it_cannot_score(tuned, bert, save, refusal):
-    done, other = tuned("classify"), save("t.csv", "text,label\nthe cat,yes\n")
+    done, other = tuned("classify"), save("t.csv", "text_a,text_b,label\nthe cat,a dog,yes\n")
+    single = save("single.csv", "text,label\nthe cat,Good\n")
+    assert "training read 'sentence1' and 'sentence2'" in refusal(arguments("evaluate", model=done.model, data=single))
     assert "is not fine-tuned" in refusal(arguments("evaluate", model=bert, data=done.dev))
     assert "none of the model's labels" in refusal(arguments("evaluate", model=done.model, data=other))
+
+
+def test_numbered_labels_are_the_models_in_order(tuned, save, capsys):
+    path = save("t.csv", "text_a,text_b,label\nthe bad cat,dog,0\na good cat,dog,1\nin paris,dog,1\n")
+    assert run("evaluate", model=tuned("classify").model, data=path)["accuracy"] == pytest.approx(2 / 3)
+    assert "taken to be the model's ['Bad', 'Good', 'Paris']" in capsys.readouterr().err

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fastbert.data.labelled.source import Source
-from fastbert.data.labelled.tables import NUMBER, Table, plain_name
+from fastbert.data.labelled.tables import Table, plain_name
 from fastbert.errors import InputError
 
 # All names are as `plain_name` spells them. Within a list, the first that a table has is taken.
@@ -89,6 +89,9 @@ class Columns:
             found = self._prose() if len(self.names) > 1 else [0]
             if len(found) != 1:
                 self.refuse("it is not clear which column holds the text", "--text")
+        trained = self.source.columns.get("text")
+        if trained and len(trained) != len(found) and not self.source.settings.text:
+            self.refuse(f"training read {' and '.join(map(repr, trained))}", "--text")
         return found
 
     def prompt_and_choices(self) -> list[int]:
@@ -106,6 +109,10 @@ class Columns:
         values = self.values(column)
         return self.names[column] in IDS or (len(set(values)) == len(values) > 20 and all(map(str.isdecimal, values)))
 
+    def _is_digits(self, column: int) -> bool:
+        values = self.values(column)
+        return 2 * sum(bool(re.fullmatch(r"\d([.,]0+)?", value)) for value in values) > len(values)
+
     def label(self, texts: Sequence[int]) -> int:
         if self.source.label:
             found = [self.find(self.source.label, "--label")]
@@ -115,7 +122,7 @@ class Columns:
             found = self.first_of(named, "--label") or [n for n in others if self.names[n] in LIKELY_LABELS] or others
         if len(found) > 1 and not any(self.names):
             # CoLA and CODAH have no header, and one column of digits among other codes.
-            found = [n for n in found if all(len(value) == 1 and NUMBER.fullmatch(value) for value in self.values(n))]
+            found = [n for n in found if self._is_digits(n)]
         if len(found) != 1 or found[0] in texts:
             self.refuse("it is not clear which column holds the label", "--label")
         return found[0]

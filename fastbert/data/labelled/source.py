@@ -26,6 +26,7 @@ class Source:
         self.first: dict[str, str] = {}
         require(self.path.exists(), f"{name}: no such file")
         require(self.path.is_file(), f"{name} is not a regular file")
+        require(self.path.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"{name} is a workbook: save it as CSV")
 
     def fingerprint(self) -> str:
         with self.path.open("rb") as file:

@@ -51,6 +51,6 @@ class Embed(Examples):
         # The last layer computes only the rows that are read.
         return hidden[batch["rows"]] if self.pooling == "cls" and depth < self.config.num_hidden_layers else hidden
 
-    def tokens(self) -> Iterator[list[str]]:
+    def tokens(self) -> Iterator[list[str | None]]:
         for ids in np.split(self.inputs.ids, self.inputs.starts[1:-1]):
             yield [self.splitter.backend.id_to_token(number) for number in ids.tolist()]

@@ -147,9 +147,11 @@ class Examples:
         names = self.label_names
         numbers = {label_key(name): number for number, name in enumerate(names)}
         keys = {label: label_key(label) for label in dict.fromkeys(label for _, label in labels)}
-        if not any(key.isdecimal() for key in numbers):
+        by_position = {str(number): number for number in range(len(names))}
+        if numbers.keys().isdisjoint(by_position) and set(keys.values()) <= by_position.keys():
             # Data sets on the hub number their labels as its models do.
-            numbers |= {str(number): number for number in range(len(names))}
+            log.warning("%s: labels 0, 1, ... are taken to be the model's %s", self.source.path, str(names)[:200])
+            numbers = by_position
         known = f"{self.source.path} has none of the model's labels, which are {str(names)[:200]}"
         require(any(key in numbers for key in keys.values()), f"{known}; it has {str(list(keys))[:200]}")
         unseen = [key for key in dict.fromkeys(keys.values()) if key not in numbers]

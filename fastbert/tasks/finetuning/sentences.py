@@ -1,7 +1,7 @@
 """Tasks that read the [CLS] row of a text or a pair: classes and numbers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from fastbert.tasks.finetuning.metrics import class_scores, correlations
 
 
 class Classify(Examples):
-    model_class = BertForSequenceClassification
+    model_class: ClassVar[Any] = BertForSequenceClassification
 
     @staticmethod
     def read(source: Source) -> Iterable[Texts]:

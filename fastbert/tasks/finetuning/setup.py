@@ -69,7 +69,7 @@ def _kept_labels(earlier: Any, task: type[Examples], names: list[str]) -> list[s
         return None
     if task not in (Classify, Tag):
         return names
-    spellings = {label_key(name): name for name in names}
+    spellings = {label_key(name).removeprefix("label_"): name for name in names}
     own = [label_key(str(earlier.id2label[number])).removeprefix("label_") for number in range(earlier.num_labels)]
     return [spellings[key] for key in own] if sorted(own) == sorted(spellings) else None
 
@@ -80,7 +80,7 @@ def start_training(
     """The model to train, and the examples to train it on."""
     records = list(task.read(source))
     source.require_examples(len(records))
-    changes = {"problem_type": None} | task.head_settings(records, source)
+    changes: dict[str, Any] = {"problem_type": None} | task.head_settings(records, source)
     kept = _kept_labels(load_config(name), task, list(changes["label2id"]))
     changes |= named_labels(kept) if kept else {}
     if dropout is not None:

@@ -34,7 +34,7 @@ class Tag(Examples):
         read: list[np.ndarray] = []
         self.inputs = self.splitter.inputs(self._windows(read))
         self.word_counts = np.array([len(positions) for positions in read], np.int64)
-        self.word_bounds = offsets([len(record.words) for record in self.records])
+        self.word_bounds = offsets(np.array([len(record.words) for record in self.records]))
         self.gold = np.zeros(self.word_bounds[-1], np.int64)
         if self.source.labelled:
             self.gold = self.label_numbers([(record.place, tag) for record in self.records for tag in record.tags])
@@ -49,7 +49,7 @@ class Tag(Examples):
         tokens = {word: ids or unknown for word, ids in zip(distinct, self.splitter.ids(distinct), strict=True)}
         for record in self.records:
             ids = [token for word in record.words for token in tokens[word]]
-            firsts = offsets([len(tokens[word]) for word in record.words])[:-1]
+            firsts = offsets(np.array([len(tokens[word]) for word in record.words]))[:-1]
             starts = np.array(window_starts(len(ids), room, self.options.stride))
             borders = np.searchsorted(firsts, (starts[:-1] + starts[1:] + room) // 2)
             for start, own in zip(starts, np.split(firsts, borders), strict=True):
