@@ -25,6 +25,10 @@ with contextlib.redirect_stdout(sys.stderr):
     from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.utils import all_gather_dp_groups
 
+    # ZeRO imports Muon in its first backward, and Muon's decorators would spend seconds loading torch's compiler.
+    with mock.patch("torch.compile", lambda function: function):
+        import deepspeed.runtime.zero.muon.original_muon
+
 
 class Unsharded:
     """Stage 0: DeepSpeed only averages the gradients."""
