@@ -12,7 +12,7 @@ from benchmarks.tables import Cells, Result, describe, fastest_steps, table
 from benchmarks.workloads import HEADLINE
 from fastbert.errors import InputError, require
 
-NO_GPU = "**GPU speed is not yet measured.** `python -m benchmarks check` measures it."
+NO_GPU = "**GPU speed is not yet measured.**"
 
 
 def read(path: Path) -> Result:
