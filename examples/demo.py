@@ -1,5 +1,6 @@
 """Pre-train a tiny BERT on Python's own documentation, then let stock transformers fill in a blank."""
 
+import json
 import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -22,10 +23,9 @@ def fastbert(command: str) -> None:
 def demo() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir(parents=True)
-    # One topic is one document, and a blank line comes between documents.
-    documents = sorted({" ".join(topic.split()) for topic in topics.values()})
-    (FOLDER / "text.txt").write_text("\n\n".join(documents), encoding="utf-8")
-    fastbert(f"prepare {FOLDER}/text.txt --output {FOLDER}/corpus --vocab_size 2000")
+    documents = [json.dumps({"text": " ".join(topic.split())}) for topic in sorted(set(topics.values()))]
+    (FOLDER / "text.jsonl").write_text("\n".join(documents))
+    fastbert(f"prepare {FOLDER}/text.jsonl --output {FOLDER}/corpus --vocab_size 2000")
     fastbert(f"pretrain --data {FOLDER}/corpus --output {FOLDER}/run {TRAINING}")
     with quiet_transformers():
         fill = pipeline("fill-mask", model=f"{FOLDER}/run/model", top_k=3)

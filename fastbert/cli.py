@@ -6,6 +6,7 @@ torch and transformers inside `run`, so that `--help` and a mistyped flag answer
 
 import dataclasses
 import importlib
+import io
 import logging
 import os
 import sys
@@ -69,6 +70,8 @@ def main(
     arguments: Sequence[str] | None = None, program: str = "fastbert", commands: Mapping[str, str] = COMMANDS
 ) -> None:
     """`program` is the package that holds the commands: the benchmarks have their own."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger(program)
     log.handlers = [logging.StreamHandler()]
     log.propagate = False
