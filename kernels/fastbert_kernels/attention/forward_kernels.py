@@ -17,12 +17,15 @@ from fastbert_kernels.language import tl, triton
 SIZES = ["sequences", "q_tokens", "k_tokens", "q_longest", "k_longest", "words"]
 
 
-@triton.jit(do_not_specialize=[*SIZES, "threshold"])
+@triton.jit(do_not_specialize=SIZES)
 def attention_mask_kernel(
-    Keep, Seed, threshold, QBounds, KBounds, sequences, q_tokens, k_tokens, q_longest, k_longest, words,
-    HEADS: tl.constexpr, QUERIES: tl.constexpr,
+    Keep, Seed, QBounds, KBounds, sequences, q_tokens, k_tokens, q_longest, k_longest, words,
+    HEADS: tl.constexpr, QUERIES: tl.constexpr, THRESHOLD: tl.constexpr,
 ):  # fmt: skip
-    """Keep is [heads, words, padded rows]. Drawn once here, it is read by forward and by backward."""
+    """Keep is [heads, words, padded rows]. Drawn once here, it is read by forward and by backward.
+
+    With the threshold a constant, the comparisons take a quarter of the instructions.
+    """
     sequence, head, first = locate(q_longest, HEADS, QUERIES)
     q_start, q_length = span(QBounds, sequence, sequences, q_tokens)
     _, k_length = span(KBounds, sequence, sequences, k_tokens)
@@ -33,7 +36,7 @@ def attention_mask_kernel(
     rows = padded_row(q_tokens, sequences)
     Keep += head * words * rows + padded_row(q_start, sequence) + queries
     for word in range(tl.minimum(tl.cdiv(k_length, 32), words)):
-        tl.store(Keep, keep_word(seed, q_start + queries, word, head, threshold), mask=queries < q_length)
+        tl.store(Keep, keep_word(seed, q_start + queries, word, head, THRESHOLD), mask=queries < q_length)
         Keep += rows
 
 

@@ -87,7 +87,7 @@ class Attention:
         keep = q.new_empty((self.heads, self.words if threshold else 0, rows), dtype=torch.int32)
         if threshold:
             grid, kernel = self._grid(self.q_longest, 128, slack=False), forward_kernels.attention_mask_kernel
-            launch(kernel, grid, keep, seed, threshold, *self.layout, HEADS=self.heads, QUERIES=128)
+            launch(kernel, grid, keep, seed, *self.layout, HEADS=self.heads, QUERIES=128, THRESHOLD=threshold)
         grid = self._grid(self.q_longest, tile.QUERIES, slack=True)
         self._launch(forward_kernels.attention_forward_kernel, grid, tile, out, log_sums, *self._dropout(keep))
         return [out, log_sums, keep]
