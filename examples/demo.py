@@ -11,7 +11,7 @@ from fastbert.cli import main
 from fastbert.model.loading import quiet_transformers
 
 FOLDER = Path("runs/demo")
-SENTENCES = ["This method should return [MASK] value of the object.", "Otherwise, an exception is [MASK]."]
+SENTENCE = "This method should return [MASK] value of the object."
 TRAINING = "--model tiny --steps 1500 --seq_len 32 --batch_size 32 --lr 2e-3 --dropout 0 --eval_every 500"
 
 
@@ -29,10 +29,8 @@ def demo() -> None:
     fastbert(f"pretrain --data {FOLDER}/corpus --output {FOLDER}/run {TRAINING}")
     with quiet_transformers():
         fill = pipeline("fill-mask", model=f"{FOLDER}/run/model", top_k=3)
-    for sentence in SENTENCES:
-        print(
-            f"\n{sentence}\n  " + ", ".join(f"{guess['token_str']} ({guess['score']:.0%})" for guess in fill(sentence))
-        )
+    guesses = [f"{guess['token_str']} ({guess['score']:.0%})" for guess in fill(SENTENCE)]
+    print(f"\n{SENTENCE}\n  {', '.join(guesses)}")
 
 
 if __name__ == "__main__":

@@ -98,5 +98,5 @@ def join_ranks() -> Ranks:
         else:
             _refuse_unjoined_copies()
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Ranks(dist.get_rank(), dist.get_world_size(), device)

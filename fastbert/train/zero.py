@@ -161,7 +161,8 @@ def start(
     fp16_runs = not config["fp16"]["enabled"] or get_accelerator().is_fp16_supported()
     require(fp16_runs, "--precision fp16 needs a GPU: use bf16 or fp32 here")
     # On a CPU this op takes a minute to compile, needs a C++ compiler, and leaves files in /dev/shm.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # The table is set whole, because reading it would first try the compiler on every op.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     stage = config["zero_optimization"]["stage"]
     try:
         with contextlib.redirect_stdout(sys.stderr), _plain_zero(stage):
