@@ -65,7 +65,8 @@ def _labelled_file(settings: Settings) -> tuple[Any, Any, int]:
 
 def run(settings: Settings) -> None:
     engine = EngineSettings(micro_batch_size=settings.micro_batch_size, precision=settings.precision)
-    is_file = Path(settings.data[0]).expanduser().is_file()
+    path = Path(settings.data[0]).expanduser()
+    is_file = path.is_file() or (path.suffix and not path.exists())
     model, data, most_tokens = (_labelled_file if is_file else _corpora)(settings)
 
     from fastbert.train.engine import micro_batch_size
