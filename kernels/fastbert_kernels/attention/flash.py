@@ -1,4 +1,4 @@
-"""Attention by the flash-attn package (FlashAttention-2), which `FASTBERT_ATTENTION=flash` puts in the kernels' place."""
+"""Attention by the flash-attn package, which `FASTBERT_ATTENTION=flash` puts in the kernels' place."""
 
 import torch
 from torch import Tensor
