@@ -92,9 +92,13 @@ class Loop:
                 if self.step == job.steps or (self._due(settings.save_every) and healthy) or self.agreed_signal:
                     self._save()
                 if self.agreed_signal:
-                    log.info("\nstopped after step %d; the same command goes on from the last checkpoint", self.step)
+                    self._say(f"stopped after step {self.step}; the same command goes on from the last checkpoint")
                     raise SystemExit(128 + self.agreed_signal)
             return self._finish()
+
+    def _say(self, message: str) -> None:
+        if self.log:
+            self.log.say(message)
 
     def _due(self, every: int) -> bool:
         return every > 0 and self.step % every == 0
@@ -162,8 +166,7 @@ class Loop:
                 keep = self.settings.keep_checkpoints
                 checkpoint.save(self.folder.checkpoints, self.step, self.engine, self.job.tokenizer, keep)
         except InputError as error:
-            if self.log:
-                self.log.say(f"the checkpoint of step {self.step} is lost, and earlier ones are kept: {error}")
+            self._say(f"the checkpoint of step {self.step} is lost, and earlier ones are kept: {error}")
 
     def _finish(self) -> dict[str, float]:
         model = self.engine.export()
