@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from fastbert.atomic import write_whole
 from fastbert.commands.inference import InferenceSettings, run_parts
 from fastbert.errors import require
 
@@ -55,7 +56,7 @@ def run(settings: Settings) -> None:
     from fastbert.model.loading import load_model
     from fastbert.tasks.finetuning.embed import Embed
     from fastbert.tasks.finetuning.inputs import chunks
-    from fastbert.tasks.finetuning.results import whole_file, write_vectors
+    from fastbert.tasks.finetuning.results import write_vectors
     from fastbert.tasks.finetuning.setup import saved_setup
 
     setup = saved_setup(settings.model, settings.seq_len)
@@ -63,6 +64,6 @@ def run(settings: Settings) -> None:
     model, _ = load_model(Embed.model_class, settings.model, setup.config, add_pooling_layer=False)
     make = partial(Embed, source=source, setup=setup, pooling=settings.pooling, depths=depths)
     found = run_parts(model, make, chunks(Embed.read(source), 64 if by_token else 2048), source, settings.precision)
-    with whole_file(output) as stream, whole_file(index_path) if by_token else nullcontext() as index:
+    with write_whole(output) as stream, write_whole(index_path) if by_token else nullcontext() as index:
         rows, width = write_vectors(stream, _blocks(found, settings.normalize, index))
     print(json.dumps({"rows": rows, "width": width}))

@@ -3,6 +3,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fastbert.data.corpus import Corpus
 from fastbert.data.labelled.settings import AnswerSettings, LabelSettings
 from fastbert.data.labelled.source import Source
 from fastbert.data.settings import Split
@@ -40,9 +41,11 @@ class Settings(AnswerSettings, LabelSettings):
 
 def _corpora(settings: Settings) -> tuple[Any, Any, int]:
     """The model, its examples, and the most tokens in one."""
+    corpora = [Corpus.open(path) for path in settings.data]
+
     from fastbert.tasks import pretraining_setup as setup
 
-    corpora, seq_len = setup.open_corpora(settings.data), 128 if settings.seq_len is None else settings.seq_len
+    seq_len = 128 if settings.seq_len is None else settings.seq_len
     model, nsp = setup.model_to_score(settings.model, corpora[0], seq_len, settings.nsp)
     return model, setup.scoring_data(corpora, settings.split, seq_len, nsp, settings.count or 4096), seq_len
 

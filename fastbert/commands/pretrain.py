@@ -1,6 +1,7 @@
 import json
 from dataclasses import dataclass, field
 
+from fastbert.data.corpus import Corpus
 from fastbert.data.settings import ExampleSettings
 from fastbert.train.settings import TrainSettings
 
@@ -24,11 +25,12 @@ class Settings(ExampleSettings, TrainSettings):
 
 
 def run(settings: Settings) -> None:
+    corpora = [Corpus.open(path) for path in settings.data]
+
     from fastbert.tasks import pretraining_setup as setup
     from fastbert.train.loop import Job, train
     from fastbert.train.ranks import join_ranks
 
-    corpora = setup.open_corpora(settings.data)
     training, heldout = setup.training_data(corpora, settings, settings.eval_count)
     model = setup.model_to_train(settings.model, corpora[0], settings, settings.dropout)
     tokenizer = corpora[0].tokenizer

@@ -4,12 +4,14 @@ import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
-from fastbert.data.tokenizer import load_tokenizer
 from fastbert.errors import InputError, first_line, require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 VERSION = 1
 MANIFEST = "corpus.json"
@@ -86,5 +88,8 @@ class Corpus:
         return cls(Path(path), Manifest.read(Path(path)))
 
     @cached_property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        # transformers takes seconds to import, and a wrong path should be named at once.
+        from fastbert.data.tokenizer import load_tokenizer
+
         return load_tokenizer(self.path)

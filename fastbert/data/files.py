@@ -103,14 +103,3 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
                 raise InputError(f"{path}, line {number}: over {LONGEST_LINE:,} characters; add line breaks")
             # Files joined with `cat` keep their byte-order marks.
             yield line.removeprefix("\ufeff")
-
-
-@contextmanager
-def write_whole(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears complete or not at all, even if the power fails."""
-    draft = path.with_name(f"{path.name}.draft")
-    with draft.open("wb") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(path)

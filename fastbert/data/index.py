@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fastbert.atomic import write_whole
 from fastbert.data.corpus import OFFSET
-from fastbert.data.files import write_whole
 from fastbert.data.hashing import draw
 
 HELDOUT_SHARE = 0.05

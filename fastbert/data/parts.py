@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fastbert.atomic import write_whole
 from fastbert.data.encoder import Encoder
-from fastbert.data.files import write_whole
 from fastbert.data.lines import BREAK
 from fastbert.data.sentences import split_sentences
 from fastbert.data.words import WordFinder

@@ -24,8 +24,9 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from fastbert.atomic import write_whole
 from fastbert.data.corpus import MANIFEST, VERSION, WORK_FOLDER, Manifest
-from fastbert.data.files import find_files, is_compressed, write_whole
+from fastbert.data.files import find_files, is_compressed
 from fastbert.data.parts import PART_CHARACTERS, Task, cut_into_parts, write_parts
 from fastbert.data.readers import file_format, read_paragraphs
 from fastbert.data.settings import PrepareSettings, ReadSettings

@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from fastbert.atomic import write_whole
 from fastbert.data.corpus import MANIFEST, OFFSET, WORK_FOLDER, Manifest, word_bit
-from fastbert.data.files import write_whole
 from fastbert.data.hashing import draw
 from fastbert.data.index import FEWEST_DOCUMENTS_A_SPLIT, choose_heldout, write_index
 from fastbert.data.ragged import offsets

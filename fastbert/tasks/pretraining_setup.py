@@ -19,10 +19,6 @@ log = logging.getLogger(__name__)
 NSP_PARTS = ("bert.pooler.", "cls.seq_relationship.")
 
 
-def open_corpora(paths: Sequence[str]) -> list[Corpus]:
-    return [Corpus.open(path) for path in paths]
-
-
 def scoring_data(corpora: Sequence[Corpus], split: Split, seq_len: int, nsp: bool, count: int) -> Scoring:
     """The seed and the masking are fixed, so that scores of different runs compare."""
     stream = ExampleStream(corpora, split, ExampleSettings(seq_len=seq_len, nsp=nsp, mask_rate=0.15, seed=0))

@@ -44,7 +44,7 @@ def _checksum(path: Path) -> int:
     return total
 
 
-def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
+def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
     """After a crash at any moment, `folder` is complete or absent."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -100,7 +100,7 @@ def save(checkpoints: Path, step: int, engine: Engine, tokenizer: Any, keep: int
     def write() -> None:
         for leftover in checkpoints.glob(".step-*"):
             shutil.rmtree(leftover)
-        write_whole(checkpoints / f"step-{step:09d}", fill)
+        write_folder(checkpoints / f"step-{step:09d}", fill)
         for old in listed(checkpoints)[keep:]:
             remove(old)
 

@@ -2,11 +2,11 @@
 
 import fcntl
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
+from fastbert.atomic import DRAFT, write_whole
 from fastbert.errors import InputError, require
 from fastbert.train import checkpoint
 from fastbert.train.settings import FREE_ON_RESUME, TrainSettings
@@ -15,11 +15,8 @@ FORMAT_VERSION = 1
 
 
 def write_json(path: Path, value: Any) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        print(json.dumps(value, indent=1, ensure_ascii=False), file=file, flush=True)
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with write_whole(path) as stream:
+        stream.write(f"{json.dumps(value, indent=1)}\n".encode())
 
 
 class RunFolder:
@@ -35,8 +32,10 @@ class RunFolder:
         """`contents` stands in for settings that are paths: it is what the files hold that must not change."""
         require(not self.path.is_file(), f"--output {self.path} is a file, not a folder")
         self.path.mkdir(parents=True, exist_ok=True)
-        foreign = not self.record.exists() and any(not path.name.startswith(".") for path in self.path.iterdir())
-        require(not foreign, f"--output {self.path} holds other files: give a new or empty folder")
+        others = [path for path in self.path.iterdir() if not path.name.startswith(".") and path.suffix != DRAFT]
+        require(
+            self.record.exists() or not others, f"--output {self.path} holds other files: give a new or empty folder"
+        )
         # The system drops the lock with the process, however that ends.
         self.lock = (self.path / ".lock").open("w")
         try:

@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fastbert.atomic import write_whole
+
 Line = dict[str, Any]
 
 
@@ -31,9 +33,8 @@ class RunLog:
         self.folder, self.steps, self.warned = folder, steps, False
         # The last evaluation comes after the last checkpoint, so a resumed run makes it again.
         for path, last in ((folder / "metrics.jsonl", step), (folder / "heldout.jsonl", min(step, steps - 1))):
-            partial = path.with_name(f".{path.name}.partial")
-            partial.write_text("".join(json.dumps(line) + "\n" for line in _read(path, last)))
-            partial.replace(path)
+            with write_whole(path) as stream:
+                stream.writelines(f"{json.dumps(line)}\n".encode() for line in _read(path, last))
         self.board: Any = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
         # In a batch job's log file, a line now and then.
         pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60}

@@ -174,7 +174,7 @@ class Loop:
         def fill(folder: Any) -> None:
             checkpoint.save_model(folder, model, self.job.tokenizer)
 
-        self.ranks.on_leader(lambda: checkpoint.write_whole(self.folder.model, fill))
+        self.ranks.on_leader(lambda: checkpoint.write_folder(self.folder.model, fill))
         results = self._evaluate()
         self.ranks.on_leader(lambda: write_json(self.folder.results, results))
         return results

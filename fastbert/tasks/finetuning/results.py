@@ -3,14 +3,14 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from fastbert.data.files import DECOMPRESSORS, write_whole
+from fastbert.atomic import write_whole
+from fastbert.data.files import DECOMPRESSORS
 from fastbert.data.labelled.tables import NUMBER
 from fastbert.errors import require
 
@@ -25,19 +25,6 @@ def check_output(output: Path, data: Path, model: str) -> None:
     require(not in_model, f"--output {output} would overwrite a file of --model")
     unwritten = output.suffix.lower() in (*DECOMPRESSORS, ".parquet", ".xlsx")
     require(not unwritten, f"--output {output}: {output.suffix} is not written; use .jsonl, .csv or .tsv")
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """A bad row late in the input leaves no draft behind either."""
-    draft = None
-    try:
-        with write_whole(path.resolve()) as stream:
-            draft = Path(stream.name)
-            yield stream
-    finally:
-        if draft:
-            draft.unlink(missing_ok=True)
 
 
 def json_line(value: Any) -> bytes:
@@ -55,7 +42,7 @@ def _cell(value: Any) -> Any:
 def write_answers(path: Path, answers: Iterable[dict[str, Any]]) -> None:
     """JSON Lines, unless the name ends in .csv or .tsv."""
     delimiter = DELIMITERS.get(path.suffix.lower())
-    with whole_file(path) as stream:
+    with write_whole(path) as stream:
         if not delimiter:
             stream.writelines(map(json_line, answers))
             return
