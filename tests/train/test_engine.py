@@ -113,12 +113,14 @@ def test_apex_is_handed_the_right_tensors(name, monkeypatch):
     assert all(shard.variance.any() for shard in engine.optimizer.shards)
 
 
-def test_a_users_deepspeed_json_is_merged(tmp_path):
-    theirs = {"train_batch_size": "auto", "gradient_clipping": 1.0, "zero_optimization": {"reduce_bucket_size": 5e8}}
-    theirs["zero_optimization"] |= {"stage": 2, "reduce_bucket_size": 20_000, "reduce_scatter": True}
+@pytest.mark.parametrize("zero", range(4))
+def test_a_users_deepspeed_json_is_merged(tmp_path, zero):
+    tuning = {"reduce_bucket_size": 2e4, "reduce_scatter": zero < 3, "overlap_comm": True, "sub_group_size": 1000}
+    theirs = {"train_batch_size": "auto", "gradient_clipping": 1.0, "wall_clock_breakdown": True, "steps_per_print": 1}
+    theirs["zero_optimization"] = {"stage": zero, "stage3_param_persistence_threshold": 1e6, **tuning}
     (tmp_path / "ds.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
-    engine = new_engine(2, deepspeed_config=str(tmp_path / "ds.json"))
-    assert engine.zero.optimizer.reduce_bucket_size == 20_000
+    engine = new_engine(2, zero=zero, deepspeed_config=str(tmp_path / "ds.json"))
+    assert engine.zero.engine.zero_reduce_bucket_size() == 20_000
     assert_follows(engine, plain_loop("adamw", 2), 2e-5)
 
 

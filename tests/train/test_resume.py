@@ -16,9 +16,10 @@ from fastbert.cli import main
 from fastbert.data.corpus import Corpus
 from fastbert.data.examples import ExampleStream
 from fastbert.data.settings import ExampleSettings
-from fastbert.train import checkpoint
+from fastbert.train import checkpoint, optimizer
 from fastbert.train.engine import Engine
 from fastbert.train.folder import RunFolder
+from fastbert.train.zero import get_accelerator
 from tests import DEVICE
 from tests.train.conftest import logged, weights
 
@@ -58,6 +59,17 @@ def test_a_signal_saves_and_the_same_command_resumes(command, stop_at, tmp_path,
     # A GPU's figures, and the signal among them, are read one step late.
     assert checkpoint.listed(tmp_path / "run/checkpoints")[0].name == f"step-00000000{4 + (DEVICE.type == 'cuda')}"
     main(command(eval_every=2, **options))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_the_loss_scale_resumes(command, stop_at, tmp_path, monkeypatch):
+    monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)
+    monkeypatch.setattr(optimizer, "LOSS_SCALE_WINDOW", 3)
+    main(command("whole", precision="fp16"))
+    stop_at(command(precision="fp16"), 4)
+    main(command(precision="fp16"))
+    ours, whole = (logged(tmp_path / name, ["loss_scale"]) for name in ("run", "whole"))
+    assert ours == whole and whole[3] != [optimizer.FIRST_LOSS_SCALE]
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
