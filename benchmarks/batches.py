@@ -9,10 +9,10 @@ from transformers import BertConfig, BertForPreTraining, BertForSequenceClassifi
 
 from benchmarks.floors import Shape
 from benchmarks.workloads import MRPC_DEVIATION, MRPC_MEAN, Workload
-from fastbert.data.examples import Examples
 from fastbert.data.ragged import offsets, ranges
+from fastbert.data.sampling.stream import MaskedExamples
+from fastbert.model.batch import IGNORED
 from fastbert.model.loading import sized_config
-from fastbert.model.packing import IGNORED
 
 MASK_RATE = 0.15
 # Ids of bert-base-uncased.
@@ -35,7 +35,7 @@ def draw_lengths(workload: Workload, random: np.random.Generator) -> np.ndarray:
     return random.integers(workload.shortest, workload.longest + 1, workload.sequences)
 
 
-def draw_examples(workload: Workload, number: int) -> Examples:
+def draw_examples(workload: Workload, number: int) -> MaskedExamples:
     """Random pairs. In fine-tuning nothing is masked, and `next_sentence_label` is the class."""
     random = np.random.default_rng(number)
     lengths = draw_lengths(workload, random)
@@ -47,10 +47,10 @@ def draw_examples(workload: Workload, number: int) -> Examples:
     rows = np.sort(np.concatenate(chosen) + starts.repeat(counts) + 1)
     labels, ids[rows] = ids[rows], MASK
     segments = (positions >= lengths.repeat(lengths) // 2).astype(np.int64)
-    return Examples(ids, segments, lengths, rows, labels, random.integers(0, 2, len(lengths)))
+    return MaskedExamples(ids, segments, lengths, rows, labels, random.integers(0, 2, len(lengths)))
 
 
-def padded(examples: Examples, length: int = 0) -> dict[str, Tensor]:
+def padded(examples: MaskedExamples, length: int = 0) -> dict[str, Tensor]:
     """As transformers takes them, padded to the longest row or to `length`."""
     real = np.arange(max(length, examples.lengths.max())) < examples.lengths[:, None]
 

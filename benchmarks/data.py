@@ -15,14 +15,14 @@ import rjieba
 from tokenizers import Tokenizer
 from transformers import DataCollatorForLanguageModeling
 
-from fastbert.data.corpus import Corpus
-from fastbert.data.examples import ExampleStream
-from fastbert.data.files import find_files
-from fastbert.data.lines import read_wrapped
-from fastbert.data.prepare import Preparation
-from fastbert.data.readers import file_format, read_paragraphs
+from fastbert.data.corpus.prepare import Preparation
+from fastbert.data.corpus.shards import cores_a_rank
+from fastbert.data.corpus.stored import Corpus
+from fastbert.data.read.files import find_files
+from fastbert.data.read.lines import read_wrapped
+from fastbert.data.read.prose import file_format, read_paragraphs
+from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, PrepareSettings, ReadSettings
-from fastbert.data.shards import cores_a_rank
 from fastbert.data.tokenizer import bert_tokenizer, plain_definition
 from fastbert.data.vocabulary import train_vocabulary
 

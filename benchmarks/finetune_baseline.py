@@ -17,7 +17,7 @@ import transformers as hf
 
 from fastbert.cli import parse
 from fastbert.commands import embed, finetune, predict
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
 from fastbert.tasks.finetuning import metrics
 from fastbert.tasks.finetuning.setup import TASKS
 
@@ -121,7 +121,7 @@ def with_trainer(model: Any, features: Features, collate: Callable[[Features], A
 
 
 def fine_tune(settings: Any, train: Callable[..., None]) -> dict[str, float]:
-    task, sources = TASKS[settings.task], [Source(name, settings) for name in (settings.train, settings.dev)]
+    task, sources = TASKS[settings.task], [DataSource(name, settings) for name in (settings.train, settings.dev)]
     records, dev_records = (list(task.read(source)) for source in sources)
     records = [record for record in records if settings.task != "qa" or record.span or not record.answers]
     head, tokenizer = task.head_settings(records, sources[0]), hf.AutoTokenizer.from_pretrained(settings.model)
@@ -148,7 +148,7 @@ def fine_tune(settings: Any, train: Callable[..., None]) -> dict[str, float]:
 
 
 def texts_of(settings: Any) -> list[list[str]]:
-    return [row.texts for row in TASKS["classify"].read(Source(settings.data, settings))]
+    return [row.texts for row in TASKS["classify"].read(DataSource(settings.data, settings))]
 
 
 def with_pipeline(settings: Any) -> None:

@@ -17,7 +17,7 @@ from benchmarks.systems import ours, stock, tuned
 from benchmarks.systems.base import System
 from benchmarks.timing import DEVICE, ON_GPU, now
 from benchmarks.workloads import Workload
-from fastbert.data.examples import Examples
+from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.errors import InputError, require
 from fastbert.train.meter import Meter, encoder_flops
 from fastbert.train.ranks import join_ranks
@@ -49,14 +49,14 @@ def new_system(name: str, model: Any, workload: Workload, compile_mode: str) -> 
     return ours.OnEngine(model, workload, cuda_graphs=name == "fastbert-cuda-graphs")
 
 
-def probe_examples(workload: Workload) -> Examples:
+def probe_examples(workload: Workload) -> MaskedExamples:
     """A few short rows: a mean over many would hide a wrong model, since any random one scores about the same."""
     longest = min(workload.longest, 128)
     return draw_examples(replace(workload, sequences=4, shortest=min(workload.shortest, longest), longest=longest), 0)
 
 
 @torch.no_grad()
-def fp32_loss(model: Any, examples: Examples) -> float:
+def fp32_loss(model: Any, examples: MaskedExamples) -> float:
     loss = model.to(DEVICE).eval()(**{name: x.to(DEVICE) for name, x in padded(examples).items()}).loss.item()
     model.cpu().train()
     return loss

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastbert.model.classes import (
+    from fastbert.hf.classes import (
         BertForMaskedLM,
         BertForMultipleChoice,
         BertForNextSentencePrediction,
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         BertModel,
         fuse,
     )
-    from fastbert.model.dropin import SlowPathWarning
+    from fastbert.hf.dropin import SlowPathWarning
 
 __all__ = [
     "BertForMaskedLM",
@@ -34,9 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fastbert' has no attribute {name!r}")
-    return getattr(
-        import_module("fastbert.model.dropin" if name == "SlowPathWarning" else "fastbert.model.classes"), name
-    )
+    return getattr(import_module("fastbert.hf.dropin" if name == "SlowPathWarning" else "fastbert.hf.classes"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 import fastbert_kernels as ops
 from fastbert_kernels import dropout
-from fastbert_kernels.attention import reference as attention_reference
 from fastbert_kernels.blocks import reference as blocks_reference
 from fastbert_kernels.cross_entropy import reference as cross_entropy_reference
 from fastbert_kernels.embedding import reference as embedding_reference
 from fastbert_kernels.layer_norm import reference as layer_norm_reference
 from fastbert_kernels.optimizer.op import optimizer_step
 from fastbert_kernels.optimizer.shard import Hyper, Piece, Shard
+from fastbert_kernels.varlen_attention import reference as attention_reference
 
 RATE, SEED, HEAD_SIZE = 0.1, 7, 64
 # One length takes attention's short backward and the other its long one.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import BertConfig, BertForPreTraining
 
-from fastbert.data.examples import Examples
+from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.tasks.pretraining import to_batch
 
 VOCABULARY = 101
@@ -44,7 +44,7 @@ class RandomSource:
         ids, types, labels = map(np.concatenate, zip(*map(self._example, numbers), strict=True))
         (rows,) = (labels >= 0).nonzero()
         fields = {"input_ids": ids, "token_type_ids": types, "lengths": self.lengths(numbers), "label_rows": rows}
-        return Examples(**fields, labels=labels[rows], next_sentence_label=np.asarray(numbers) % 2)
+        return MaskedExamples(**fields, labels=labels[rows], next_sentence_label=np.asarray(numbers) % 2)
 
     def batch(self, numbers):
         return to_batch(self.examples(numbers))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.timing import DEVICE, DTYPE, ON_GPU
 from benchmarks.workloads import Workload
-from fastbert.data.examples import Examples
+from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.train.settings import EngineSettings
 
 RECIPE = EngineSettings()
@@ -47,7 +47,7 @@ class System:
         self.model, self.workload = model, workload
         self.notes: dict[str, Any] = {"compile_mode": None}
 
-    def prepare(self, examples: Sequence[Examples]) -> list[Any]:
+    def prepare(self, examples: Sequence[MaskedExamples]) -> list[Any]:
         """Batches in pinned host memory. Copying one to the device is part of its step."""
         raise NotImplementedError
 

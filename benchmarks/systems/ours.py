@@ -12,9 +12,9 @@ from benchmarks.systems.base import LR, RECIPE, System, pin
 from benchmarks.systems.stock import Eager
 from benchmarks.timing import DEVICE, DTYPE
 from benchmarks.workloads import Workload
-from fastbert.data.examples import Examples
+from fastbert.data.sampling.stream import MaskedExamples
+from fastbert.model.batch import Batch
 from fastbert.model.flat import FlatWeights, flatten_model
-from fastbert.model.packing import Batch
 from fastbert.tasks import pretraining
 from fastbert.tasks.finetuning.sentences import Classify
 from fastbert.train.engine import Engine
@@ -24,11 +24,11 @@ from fastbert.train.settings import EngineSettings
 from fastbert.train.zero import Unsharded
 
 
-def _class_batch(examples: Examples) -> Batch:
+def _class_batch(examples: MaskedExamples) -> Batch:
     ids, segments, lengths = examples.input_ids, examples.token_type_ids, examples.lengths
     labels: Any = examples.next_sentence_label
     return Batch.pack(
-        ids, segments, lengths, rows=lengths.cumsum() - lengths, counts=(len(lengths),), sequence_labels=labels
+        ids, segments, lengths, read_rows=lengths.cumsum() - lengths, counts=(len(lengths),), targets=labels
     )
 
 
@@ -40,7 +40,7 @@ class Packed(System):
         # The task's loss reads the model and the batch alone, so it needs no file.
         self.loss_sums = object.__new__(Classify).loss_sums if finetuning else pretraining.loss_sums
 
-    def prepare(self, examples: Sequence[Examples]) -> list[Batch]:
+    def prepare(self, examples: Sequence[MaskedExamples]) -> list[Batch]:
         return [self.to_batch(batch).map(pin) for batch in examples]
 
     def mean_loss(self, sums: Tensor, batch: Batch) -> Tensor:
@@ -53,7 +53,7 @@ class OnEngine(Packed):
         self.settings = EngineSettings(batch_size=workload.sequences, cuda_graphs=cuda_graphs)
         self.engine = Engine(model, self.loss_sums, self.settings, join_ranks(), micro_size=workload.sequences)
 
-    def prepare(self, examples: Sequence[Examples]) -> list[Batch]:
+    def prepare(self, examples: Sequence[MaskedExamples]) -> list[Batch]:
         batches = super().prepare(examples)
         return [batch.rounded_up().map(pin) for batch in batches] if self.settings.cuda_graphs else batches
 

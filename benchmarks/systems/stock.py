@@ -10,7 +10,7 @@ from benchmarks.batches import padded
 from benchmarks.systems.base import RECIPE, System, autocast, compiled, fused_adamw, pin
 from benchmarks.timing import DEVICE, ON_GPU
 from benchmarks.workloads import Workload
-from fastbert.data.examples import Examples
+from fastbert.data.sampling.stream import MaskedExamples
 
 Inputs = dict[str, Tensor]
 
@@ -21,10 +21,10 @@ class Eager(System):
         self.parameters = list(model.parameters())
         self.optimizer = fused_adamw(self.parameters)
 
-    def prepare(self, examples: Sequence[Examples]) -> list[Inputs]:
+    def prepare(self, examples: Sequence[MaskedExamples]) -> list[Inputs]:
         return [{name: pin(tensor) for name, tensor in batch.items()} for batch in self.collate(examples)]
 
-    def collate(self, examples: Sequence[Examples]) -> list[Inputs]:
+    def collate(self, examples: Sequence[MaskedExamples]) -> list[Inputs]:
         return [padded(batch) for batch in examples]
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -63,7 +63,7 @@ class Compiled(Eager):
         self.forward = compiled(self.forward, compile_mode, dynamic=False)  # type: ignore[method-assign]
         self.notes = {"compile_mode": compile_mode}
 
-    def collate(self, examples: Sequence[Examples]) -> list[Inputs]:
+    def collate(self, examples: Sequence[MaskedExamples]) -> list[Inputs]:
         """One length for all batches: static shapes compile to faster code, and to one CUDA graph."""
         longest = max(int(batch.lengths.max()) for batch in examples)
         length = longest + -longest % 8 if ON_GPU and self.workload.ragged else longest

@@ -16,14 +16,14 @@ from benchmarks.systems.stock import Eager, Inputs
 from benchmarks.timing import DEVICE, DTYPE, ON_GPU, phase_seconds
 from benchmarks.torch_attention import KERNELS
 from benchmarks.workloads import Workload
-from fastbert.data.examples import Examples
-from fastbert.model.encoder import rate
+from fastbert.data.sampling.stream import MaskedExamples
+from fastbert.model.families import dropout_rate
 from fastbert.tasks.pretraining import to_batch
 from fastbert_kernels import Sequences
-from fastbert_kernels.attention.reference import cross_attention
+from fastbert_kernels.varlen_attention.reference import cross_attention
 
 VOCABULARY_MULTIPLE = 64
-FIXED_SIZE = ("bounds", "sequence_labels")
+FIXED_SIZE = ("bounds", "targets")
 
 
 def linear(module: Any, x: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def encode_layer(layer: Any, x: Tensor, attend: Callable[..., Tensor], bounds: T
     parts = (attention.query, attention.key, attention.value)
     weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
     qkv = F.linear(x, weight.to(DTYPE), bias.to(DTYPE)).unflatten(1, (3, attention.num_attention_heads, -1))
-    attended = attend(*qkv.unbind(1), bounds, longest, rate(attention.dropout))
+    attended = attend(*qkv.unbind(1), bounds, longest, dropout_rate(attention.dropout))
     x = add_norm(layer.attention.output, attended.flatten(1), x)
     return add_norm(layer.output, F.gelu(linear(layer.intermediate.dense, x)), x)
 
@@ -57,13 +57,13 @@ def encode_layer(layer: Any, x: Tensor, attend: Callable[..., Tensor], bounds: T
 def heads_loss(model: Any, x: Tensor, inputs: Inputs) -> Tensor:
     pooled = linear(model.bert.pooler.dense, x[inputs["bounds"][:-1]]).tanh()
     if "masked_rows" not in inputs:
-        return F.cross_entropy(linear(model.classifier, model.dropout(pooled)).float(), inputs["sequence_labels"])
+        return F.cross_entropy(linear(model.classifier, model.dropout(pooled)).float(), inputs["targets"])
     transform, decoder = model.cls.predictions.transform, model.cls.predictions.decoder
     masked = norm(transform.LayerNorm, F.gelu(linear(transform.dense, x[inputs["masked_rows"]])))
     extra = -decoder.out_features % VOCABULARY_MULTIPLE
     weight, bias = F.pad(decoder.weight, (0, 0, 0, extra)), F.pad(decoder.bias, (0, extra), value=-1e4)
     mlm_loss = F.cross_entropy(F.linear(masked, weight.to(DTYPE), bias.to(DTYPE)).float(), inputs["mlm_labels"])
-    return mlm_loss + F.cross_entropy(linear(model.cls.seq_relationship, pooled).float(), inputs["sequence_labels"])
+    return mlm_loss + F.cross_entropy(linear(model.cls.seq_relationship, pooled).float(), inputs["targets"])
 
 
 @torch.compiler.disable
@@ -105,21 +105,21 @@ class Tuned(Eager):
         else:
             self.forward = compiled(self.forward, compile_mode)  # type: ignore[method-assign]
 
-    def collate(self, examples: Sequence[Examples]) -> list[Inputs]:
+    def collate(self, examples: Sequence[MaskedExamples]) -> list[Inputs]:
         self.shapes_vary = len({len(batch.input_ids) for batch in examples}) > 1
         return [self._pack(batch) for batch in examples]
 
-    def _pack(self, examples: Examples) -> Inputs:
+    def _pack(self, examples: MaskedExamples) -> Inputs:
         batch = to_batch(examples)
-        inputs = {name: batch[name] for name in ("input_ids", "position_ids", "token_type_ids", "sequence_labels")}
+        inputs = {name: getattr(batch, name) for name in ("input_ids", "position_ids", "token_type_ids", "targets")}
         if len(examples.labels):
-            inputs |= {"masked_rows": torch.from_numpy(examples.label_rows), "mlm_labels": batch["mlm_labels"]}
-        return inputs | {"bounds": batch["token_bounds"].int()}
+            inputs |= {"masked_rows": torch.from_numpy(examples.label_rows), "mlm_labels": batch.token_labels}
+        return inputs | {"bounds": batch.cu_seqlens.int()}
 
     def forward(self, inputs: Inputs) -> Tensor:
         embed, encode_layer, heads_loss = self.stages
         x, bounds = embed(self.model.bert.embeddings, inputs), inputs["bounds"] if self.workload.ragged else None
-        longest = self.workload.longest if self.workload.ragged else len(x) // len(inputs["sequence_labels"])
+        longest = self.workload.longest if self.workload.ragged else len(x) // len(inputs["targets"])
         for layer in self.model.bert.encoder.layer:
             x = encode_layer(layer, x, self.attend, bounds, longest)
         return heads_loss(self.model, x, inputs)

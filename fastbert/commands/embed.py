@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from fastbert.atomic import write_whole
 from fastbert.commands.inference import InferenceSettings, run_parts
 from fastbert.errors import require
+from fastbert.files import write_whole
 
 LAYERS_HELP = "Layers whose vectors are joined side by side: 0 is the embeddings, 1 the first and -1 the last."
 

@@ -3,9 +3,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastbert.data.corpus import Corpus
+from fastbert.data.corpus.stored import Corpus
 from fastbert.data.labelled.settings import AnswerSettings, LabelSettings
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
 from fastbert.data.settings import Split
 from fastbert.errors import require
 from fastbert.train.settings import EngineSettings, Precision
@@ -53,7 +53,7 @@ def _corpora(settings: Settings) -> tuple[Any, Any, int]:
 def _labelled_file(settings: Settings) -> tuple[Any, Any, int]:
     require(len(settings.data) == 1, "--data takes one labelled file, or corpora")
     require(settings.split == "all" and settings.nsp is None, "--split and --nsp are for a corpus, not for a file")
-    source = Source(settings.data[0], settings)
+    source = DataSource(settings.data[0], settings)
 
     from fastbert.tasks.finetuning.setup import TASKS, saved_setup, scoring_data, task_of, trained_model
 

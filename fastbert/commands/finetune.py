@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from fastbert.data.labelled.settings import LabelSettings
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
 from fastbert.train.settings import TrainSettings
 
 # From Devlin et al. (2018), section 4, and the lengths from their code.
@@ -55,7 +55,7 @@ class Settings(LabelSettings, TrainSettings):
 
 
 def run(settings: Settings) -> None:
-    sources = {"train": Source(settings.train, settings), "dev": Source(settings.dev, settings)}
+    sources = {"train": DataSource(settings.train, settings), "dev": DataSource(settings.dev, settings)}
 
     from fastbert.tasks.finetuning.setup import TASKS, scoring_data, start_training
     from fastbert.train.loop import Job, train

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastbert.data.labelled.settings import FileSettings
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
 from fastbert.errors import require
 from fastbert.train.settings import Precision
 
@@ -33,19 +33,19 @@ class InferenceSettings(FileSettings):
     precision: Precision = "auto"
     """auto is bf16 on a GPU and fp32 on a CPU."""
 
-    def source(self, *outputs: Path) -> Source:
+    def source(self, *outputs: Path) -> DataSource:
         """The input, once it is known that the outputs can be written and harm nothing."""
         from fastbert.tasks.finetuning.results import check_output
 
         require(os.environ.get("WORLD_SIZE", "1") == "1", "this command runs as one process: drop the launcher")
-        source = Source(self.data, self)
+        source = DataSource(self.data, self)
         for output in outputs:
             check_output(output, source.path, self.model)
         return source
 
 
 def run_parts(
-    model: Any, make: Callable[[list[Any]], "Examples"], parts: Iterable[list[Any]], source: Source, precision: str
+    model: Any, make: Callable[[list[Any]], "Examples"], parts: Iterable[list[Any]], source: DataSource, precision: str
 ) -> Iterator[tuple["Examples", "Tensor"]]:
     """The examples that `make` makes of each part's records, with their outputs in order."""
     import torch

@@ -10,8 +10,8 @@ WORRYING_UNKNOWN_SHARE = 0.05
 
 
 def run(settings: Settings) -> None:
-    from fastbert.data.corpus import Corpus
-    from fastbert.data.prepare import Preparation
+    from fastbert.data.corpus.prepare import Preparation
+    from fastbert.data.corpus.stored import Corpus
     from fastbert.data.tokenizer import is_cased
 
     preparation = Preparation(settings)

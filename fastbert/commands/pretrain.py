@@ -1,7 +1,7 @@
 import json
 from dataclasses import dataclass, field
 
-from fastbert.data.corpus import Corpus
+from fastbert.data.corpus.stored import Corpus
 from fastbert.data.settings import ExampleSettings
 from fastbert.train.settings import TrainSettings
 

@@ -12,7 +12,7 @@ from fastbert.errors import require
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from fastbert.data.examples import Examples
+    from fastbert.data.sampling.stream import MaskedExamples
 
 NO_LABEL = -100
 ROWS_AT_ONCE = 256
@@ -38,8 +38,8 @@ class Settings(ExampleSettings):
 def run(settings: Settings) -> None:
     import numpy as np
 
-    from fastbert.data.corpus import Corpus
-    from fastbert.data.examples import ExampleStream
+    from fastbert.data.corpus.stored import Corpus
+    from fastbert.data.sampling.stream import ExampleStream
 
     corpora = [Corpus.open(path) for path in settings.data]
     stream = ExampleStream(corpora, settings.split, settings)
@@ -48,7 +48,7 @@ def run(settings: Settings) -> None:
             print(json.dumps(row) if settings.json else describe(row, corpora[0].tokenizer))
 
 
-def unpack(examples: "Examples") -> Iterator[dict[str, Any]]:
+def unpack(examples: "MaskedExamples") -> Iterator[dict[str, Any]]:
     labels = [NO_LABEL] * len(examples.input_ids)
     for position, label in zip(examples.label_rows.tolist(), examples.labels.tolist(), strict=True):
         labels[position] = label

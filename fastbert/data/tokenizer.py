@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers.models import WordPiece
 from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerBase
 
-from fastbert.data.files import open_text
+from fastbert.data.read.files import open_text
 from fastbert.errors import InputError, first_line, require
 
 SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

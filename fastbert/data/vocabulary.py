@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.trainers import WordPieceTrainer
 
-from fastbert.data.readers import file_format, read_paragraphs
+from fastbert.data.read.prose import file_format, read_paragraphs
 from fastbert.data.settings import ReadSettings
 from fastbert.data.tokenizer import SPECIAL_TOKENS, bert_tokenizer
 from fastbert.errors import require

@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fastbert.model.batch import PackedTokens, Rows
+from fastbert.model.embeddings import embed
+from fastbert.model.families import dropout_rate, layers_of, parts_of
 from fastbert.model.flat import call_with_weights
-from fastbert.model.packing import PackedTokens, Rows
 from fastbert_kernels import (
     BlockWeights,
     Sequences,
     add_layer_norm,
     attention_block,
     cross_attention,
-    embed_layer_norm,
     feed_forward_block,
 )
 
@@ -30,7 +31,7 @@ def encode(bert: Any, tokens: PackedTokens, rows: Rows | None = None) -> Tensor:
 
     For other rows the last layer then computes nothing but keys and values.
     """
-    return deque(layer_outputs(bert, embed(bert.embeddings, tokens), tokens.sequences, rows), maxlen=1).pop()
+    return deque(layer_outputs(bert, embed(bert, tokens), tokens.sequences, rows), maxlen=1).pop()
 
 
 def layer_outputs(
@@ -46,7 +47,7 @@ def layer_outputs(
     A layer in `called` has its linear maps called, where otherwise their weights are read, and so has a norm or
     a dropout that is in it too.
     """
-    layers = bert.encoder.layer
+    layers = layers_of(bert)
     for depth, layer in enumerate(layers, start=1):
         function = partial(_call_layer, called) if layer in called else _fuse_layer
         arguments = (layer, _select_rows, function, hidden, sequences, rows if depth == len(layers) else None, keys)
@@ -64,20 +65,6 @@ def layer_outputs(
         yield hidden
 
 
-def embed(embeddings: Any, tokens: PackedTokens) -> Tensor:
-    words, norm = embeddings.word_embeddings, embeddings.LayerNorm
-    tables = (words.weight, embeddings.position_embeddings.weight, embeddings.token_type_embeddings.weight)
-    return embed_layer_norm(
-        tokens[:3],
-        tables,
-        norm.weight,
-        norm.bias,
-        padding_idx=words.padding_idx,
-        dropout_p=rate(embeddings.dropout),
-        eps=norm.eps,
-    )
-
-
 def _select_rows(
     layer: Any, function: Any, hidden: Tensor, sequences: Sequences, rows: Rows | None, keys: Rows | None
 ) -> Tensor:
@@ -88,54 +75,40 @@ def _select_rows(
 
 
 def _fuse_layer(layer: Any, hidden: Tensor, sequences: Sequences, context: Context | None) -> Tensor:
-    attention, merge, output = layer.attention.self, layer.attention.output, layer.output
-    projections = (attention.query, attention.key, attention.value)
+    parts = parts_of(layer)
+    projections = (parts.query, parts.key, parts.value)
     qkv = join([linear.weight for linear in projections]), join([linear.bias for linear in projections])
     hidden = attention_block(
         hidden,
-        _block_weights(*qkv, merge),
+        _block_weights(*qkv, parts.attention_output, parts.attention_norm),
         sequences,
-        attention.num_attention_heads,
+        parts.heads,
         context=context,
-        attention_dropout_p=_attention_rate(attention),
-        dropout_p=rate(merge.dropout),
-        eps=merge.LayerNorm.eps,
+        attention_dropout_p=parts.attention_rate,
+        dropout_p=dropout_rate(parts.attention_output_dropout),
+        eps=parts.attention_norm.eps,
     )
-    weights = _block_weights(layer.intermediate.dense.weight, layer.intermediate.dense.bias, output)
-    return feed_forward_block(hidden, weights, dropout_p=rate(output.dropout), eps=output.LayerNorm.eps)
+    weights = _block_weights(parts.intermediate.weight, parts.intermediate.bias, parts.output, parts.output_norm)
+    return feed_forward_block(hidden, weights, dropout_p=dropout_rate(parts.output_dropout), eps=parts.output_norm.eps)
 
 
 def _call_layer(
     called: Container[nn.Module], layer: Any, hidden: Tensor, sequences: Sequences, context: Context | None
 ) -> Tensor:
-    def finish(output: Any, inner: Tensor, residual: Tensor) -> Tensor:
-        norm, dropout = output.LayerNorm, output.dropout
+    def finish(out: Tensor, dropout: Any, norm: Any, residual: Tensor) -> Tensor:
         if norm in called or dropout in called:
-            return output(inner, residual)
-        return add_layer_norm(
-            output.dense(inner), residual, norm.weight, norm.bias, dropout_p=rate(dropout), eps=norm.eps
-        )
+            return norm((out if dropout is None else dropout(out)) + residual)
+        return add_layer_norm(out, residual, norm.weight, norm.bias, dropout_p=dropout_rate(dropout), eps=norm.eps)
 
-    attention, (tokens, keys) = layer.attention.self, context or (hidden, sequences)
-    heads = (attention.num_attention_heads, attention.attention_head_size)
-    q = attention.query(hidden).view(-1, *heads)
-    kv = torch.stack([attention.key(tokens), attention.value(tokens)], 1).view(-1, 2, *heads)
-    attended = cross_attention(q, kv, sequences, keys, _attention_rate(attention))
-    hidden = finish(layer.attention.output, attended.flatten(1), hidden)
-    return finish(layer.output, F.gelu(layer.intermediate.dense(hidden)), hidden)
+    parts, (tokens, keys) = parts_of(layer), context or (hidden, sequences)
+    q = parts.query(hidden).unflatten(1, (parts.heads, -1))
+    kv = torch.stack([parts.key(tokens), parts.value(tokens)], 1).unflatten(2, (parts.heads, -1))
+    attended = cross_attention(q, kv, sequences, keys, parts.attention_rate).flatten(1)
+    hidden = finish(parts.attention_output(attended), parts.attention_output_dropout, parts.attention_norm, hidden)
+    return finish(parts.output(F.gelu(parts.intermediate(hidden))), parts.output_dropout, parts.output_norm, hidden)
 
 
-def _attention_rate(attention: Any) -> float:
-    """As in transformers, this dropout follows its owner's mode and not its own."""
-    return attention.dropout.p if attention.training else 0.0
-
-
-def rate(dropout: nn.Dropout) -> float:
-    return dropout.p if dropout.training else 0.0
-
-
-def _block_weights(in_weight: Tensor, in_bias: Tensor, output: Any) -> BlockWeights:
-    dense, norm = output.dense, output.LayerNorm
+def _block_weights(in_weight: Tensor, in_bias: Tensor, dense: Any, norm: Any) -> BlockWeights:
     return BlockWeights(in_weight, in_bias, dense.weight, dense.bias, norm.weight, norm.bias)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastbert.model.families import layers_of
 from fastbert_kernels.optimizer.shard import ALIGNMENT
 
 Result = TypeVar("Result")
@@ -119,7 +120,7 @@ def _round_up(size: int, unit: int) -> int:
 
 def flatten_model(model: Any, ranks: int) -> FlatWeights:
     """Take over a transformers BERT. `flat(function, *arguments)` then stands for `function(model, *arguments)`."""
-    layers = model.base_model.encoder.layer
+    layers = layers_of(model.base_model)
     prefix = next(name for name, module in model.named_modules() if module is layers)
     for depth, layer in enumerate(layers):
         layers[depth] = FlatWeights(layer, f"{prefix}.{depth}.", ranks)

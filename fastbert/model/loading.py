@@ -11,7 +11,7 @@ from transformers import BertConfig
 from transformers.utils import logging as transformers_logging
 
 from fastbert.errors import InputError, first_line, require
-from fastbert_kernels.attention.launch import MAX_HEAD_SIZE
+from fastbert_kernels.varlen_attention.launch import MAX_HEAD_SIZE
 
 # Layers and width, from Devlin et al. (2018) and Turc et al. (2019). Heads are 64 wide.
 SIZES = {

@@ -9,43 +9,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastbert.data.examples import Examples, ExampleStream
+from fastbert.data.sampling.stream import ExampleStream, MaskedExamples
+from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
-from fastbert.model.heads import masked_lm_loss_sum, pool
-from fastbert.model.packing import Batch
+from fastbert.model.heads import masked_lm_logits, masked_lm_loss_sum, next_sentence_logits
 
 # Rows of logits that evaluation holds at once.
 SCORED_ROWS = 1024
 
 
-def to_batch(examples: Examples) -> Batch:
-    """A loss reads the [CLS] rows and the masked ones. `mlm_rows` finds the masked ones among those."""
+def to_batch(examples: MaskedExamples) -> Batch:
+    """A loss reads the [CLS] rows and the masked ones."""
     rows = np.union1d(examples.lengths.cumsum() - examples.lengths, examples.label_rows)
-    targets = {"mlm_rows": np.searchsorted(rows, examples.label_rows), "mlm_labels": examples.labels}
-    counts: tuple[int, ...] = (len(examples.labels),)
-    if examples.next_sentence_label is not None:
-        targets["sequence_labels"] = examples.next_sentence_label
-        counts += (len(examples.lengths),)
+    pairs = () if examples.next_sentence_label is None else (len(examples.lengths),)
     return Batch.pack(
-        examples.input_ids, examples.token_type_ids, examples.lengths, rows=rows, counts=counts, **targets
+        examples.input_ids,
+        examples.token_type_ids,
+        examples.lengths,
+        counts=(len(examples.labels), *pairs),
+        read_rows=rows,
+        token_labels=examples.labels,
+        label_rows=np.searchsorted(rows, examples.label_rows),
+        targets=examples.next_sentence_label,
     )
 
 
 def _read(model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
     """The masked rows, and the NSP logits if the batch has pairs."""
-    hidden = encode(model.bert, batch.tokens, batch.rows)
-    masked = hidden.index_select(0, batch["mlm_rows"])
-    if "sequence_labels" not in batch.vectors:
+    hidden = encode(model.base_model, batch.tokens, batch.rows)
+    masked = hidden.index_select(0, batch.label_rows)
+    if batch.targets is None:
         return masked, None
-    pooled = pool(model.bert, hidden.index_select(0, batch["row_bounds"][:-1]))
-    return masked, model.cls.seq_relationship(pooled).float()
+    return masked, next_sentence_logits(model, hidden.index_select(0, batch.cu_read_rows[:-1])).float()
 
 
 def loss_sums(model: Any, batch: Batch) -> Tensor:
     masked, nsp_logits = _read(model, batch)
-    sums = [masked_lm_loss_sum(model.cls.predictions, masked, batch["mlm_labels"])]
+    sums = [masked_lm_loss_sum(model, masked, batch.token_labels)]
     if nsp_logits is not None:
-        sums.append(F.cross_entropy(nsp_logits, batch["sequence_labels"], reduction="sum"))
+        sums.append(F.cross_entropy(nsp_logits, batch.targets, reduction="sum"))
     return torch.stack(sums)
 
 
@@ -59,10 +61,10 @@ def _tally(logits: Tensor, labels: Tensor) -> Tensor:
 def tallies(model: Any, batch: Batch) -> Tensor:
     """For MLM, and NSP if the batch has pairs: the summed loss, the right answers and all answers."""
     masked, nsp_logits = _read(model, batch)
-    chunks = zip(masked.split(SCORED_ROWS), batch["mlm_labels"].split(SCORED_ROWS), strict=True)
-    found = [torch.stack([_tally(model.cls.predictions(rows), labels) for rows, labels in chunks]).sum(0)]
+    chunks = zip(masked.split(SCORED_ROWS), batch.token_labels.split(SCORED_ROWS), strict=True)
+    found = [torch.stack([_tally(masked_lm_logits(model, rows), labels) for rows, labels in chunks]).sum(0)]
     if nsp_logits is not None:
-        found.append(_tally(nsp_logits, batch["sequence_labels"]))
+        found.append(_tally(nsp_logits, batch.targets))
     return torch.stack(found)
 
 

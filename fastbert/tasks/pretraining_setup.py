@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import BertConfig, BertForPreTraining
 
-from fastbert.data.corpus import Corpus
-from fastbert.data.examples import ExampleStream
+from fastbert.data.corpus.stored import Corpus
+from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.data.tokenizer import load_tokenizer, tokenizer_difference
 from fastbert.errors import InputError, require

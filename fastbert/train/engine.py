@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastbert.errors import require
+from fastbert.model.batch import Batch
 from fastbert.model.flat import FlatWeights, flatten_model
-from fastbert.model.packing import Batch
 from fastbert.train.deepspeed_config import deepspeed_config
 from fastbert.train.graphs import GraphedLoss
 from fastbert.train.optimizer import Optimizer

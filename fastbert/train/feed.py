@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from fastbert.model.packing import Batch
+from fastbert.model.batch import Batch
 from fastbert.train.ranks import Ranks
-from fastbert.train.task import Source
+from fastbert.train.task import BatchSource
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -38,7 +38,7 @@ def deal(lengths: np.ndarray, hands: int) -> list[np.ndarray]:
     return np.split(order[np.argsort(hand, kind="stable")], np.bincount(hand, minlength=hands).cumsum()[:-1])
 
 
-def make_share(source: Source, numbers: np.ndarray, ranks: Ranks, passes: int, rounded: bool = False) -> Share:
+def make_share(source: BatchSource, numbers: np.ndarray, ranks: Ranks, passes: int, rounded: bool = False) -> Share:
     """An empty hand gets a stand-in that counts for nothing, since collectives need every rank in every pass."""
     lengths = source.lengths(numbers)
     hands = [numbers[hand] for hand in deal(lengths, ranks.count * passes)[ranks.rank :: ranks.count]]

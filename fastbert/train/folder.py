@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-from fastbert.atomic import DRAFT, write_whole
 from fastbert.errors import InputError, require
+from fastbert.files import DRAFT, write_whole
 from fastbert.train import checkpoint
 from fastbert.train.settings import FREE_ON_RESUME, TrainSettings
 

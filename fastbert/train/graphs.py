@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastbert.model.batch import Batch
 from fastbert.model.flat import FlatWeights
-from fastbert.model.packing import Batch
 from fastbert.train.feed import GPU_CALLS
 
 # Sizes beyond these run uncaptured. Each graph keeps its own copy of the gradients.
@@ -24,13 +24,13 @@ class GraphedLoss:
         self.pool: Any = None
 
     def __call__(self, batch: Batch) -> Tensor:
-        size = (batch.longest, batch.most_rows, *map(len, batch.vectors.values()))
+        size = (batch.max_seqlen, batch.max_read_rows, *map(len, batch.tensors().values()))
         weights = {name: flat for name, flat in self.model.named_parameters() if flat.requires_grad}
         if size not in self.graphs:
             if len(self.graphs) == MOST_GRAPHS:
                 return self.model(self.loss_sums, batch)
             self.graphs[size] = self._capture(weights, batch)
-        return self.graphs[size](*map(self._protect, weights.values()), *batch.vectors.values())
+        return self.graphs[size](*map(self._protect, weights.values()), *batch.tensors().values())
 
     def _protect(self, flat: Tensor) -> Tensor:
         """Autograd would adopt the graph's gradient buffer as `.grad`, and the next replay overwrite the sum."""
@@ -41,13 +41,13 @@ class GraphedLoss:
 
     def _capture(self, weights: Mapping[str, Tensor], batch: Batch) -> Any:
         def function(*tensors: Tensor) -> Tensor:
-            vectors = dict(zip(batch.vectors, tensors[len(weights) :], strict=True))
+            vectors: dict[str, Any] = dict(zip(batch.tensors(), tensors[len(weights) :], strict=True))
             stand_ins = dict(zip(weights, tensors[: len(weights)], strict=True))
-            return torch.func.functional_call(self.model, stand_ins, (self.loss_sums, replace(batch, vectors=vectors)))
+            return torch.func.functional_call(self.model, stand_ins, (self.loss_sums, replace(batch, **vectors)))
 
         # New leaves on the same memory: the parameters' own autograd nodes belong to the default stream.
         samples = [flat.detach().requires_grad_() for flat in weights.values()]
-        samples += [vector.clone() for vector in batch.vectors.values()]
+        samples += [vector.clone() for vector in batch.tensors().values()]
         # A forward is always followed by its own backward, so the graphs can share their activations' memory.
         self.pool = self.pool or torch.cuda.graph_pool_handle()
         # The warm-up passes draw dropout seeds, which must not shift this step's.

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fastbert.atomic import write_whole
+from fastbert.files import write_whole
 
 Line = dict[str, Any]
 

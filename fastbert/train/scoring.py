@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastbert.model.packing import Batch
+from fastbert.model.batch import Batch
 from fastbert.train.engine import BatchFunction
 from fastbert.train.feed import ahead, make_share
 from fastbert.train.ranks import Ranks

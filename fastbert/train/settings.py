@@ -7,6 +7,7 @@ from typing import Literal
 from fastbert.errors import require
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+GraphChoice = Literal["auto"] | bool
 
 # A run may go on with other values of these: they change how a step is computed, not what it computes.
 FREE_ON_RESUME = frozenset(

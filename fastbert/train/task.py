@@ -6,16 +6,16 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from fastbert.model.packing import Batch
+from fastbert.model.batch import Batch
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     def lengths(self, numbers: np.ndarray) -> np.ndarray: ...
 
     def batch(self, numbers: np.ndarray) -> Batch: ...
 
 
-class TrainingData(Source, Protocol):
+class TrainingData(BatchSource, Protocol):
     loss_names: tuple[str, ...]
 
     def step_numbers(self, step: int, batch_size: int) -> np.ndarray:
@@ -25,7 +25,7 @@ class TrainingData(Source, Protocol):
         """Each loss summed over its terms, which `batch.counts` counts."""
 
 
-class ScoringData(Source, Protocol):
+class ScoringData(BatchSource, Protocol):
     count: int
 
     def outputs(self, model: Any, batch: Batch) -> Tensor: ...

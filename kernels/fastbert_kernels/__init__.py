@@ -1,6 +1,5 @@
 """Fused operators for BERT over packed tokens. Each runs as Triton kernels or as its PyTorch reference."""
 
-from fastbert_kernels.attention.op import attention, cross_attention
 from fastbert_kernels.blocks.layer import EncoderLayer
 from fastbert_kernels.blocks.op import attention_block, feed_forward_block
 from fastbert_kernels.blocks.weights import BlockWeights
@@ -8,6 +7,7 @@ from fastbert_kernels.cross_entropy.op import linear_cross_entropy
 from fastbert_kernels.embedding.op import embed_layer_norm
 from fastbert_kernels.layer_norm.op import add_layer_norm
 from fastbert_kernels.sequences import Sequences
+from fastbert_kernels.varlen_attention.op import attention, cross_attention
 
 __all__ = [
     "BlockWeights",

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastbert.data.corpus import Corpus
-from fastbert.data.prepare import Preparation
+from fastbert.data.corpus.prepare import Preparation
+from fastbert.data.corpus.stored import Corpus
 from fastbert.data.settings import PrepareSettings
 from fastbert.data.tokenizer import SPECIAL_TOKENS
 

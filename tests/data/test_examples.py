@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastbert.data.corpus import Corpus
-from fastbert.data.examples import ExampleStream
-from fastbert.data.hashing import shuffle
+from fastbert.data.corpus.stored import Corpus
+from fastbert.data.sampling.hashing import shuffle
+from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings
 from fastbert.errors import InputError
 from tests.data.corpora import CLS, FIRST_ID, MASK, SEP, UNK, prepare, prose, rows_of, write

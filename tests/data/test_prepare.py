@@ -6,11 +6,11 @@ import pytest
 from filelock import FileLock
 
 from fastbert.cli import main
-from fastbert.data import index, parts, shards
-from fastbert.data import prepare as preparing
-from fastbert.data.corpus import WORK_FOLDER, Corpus
-from fastbert.data.prepare import Preparation
-from fastbert.data.spans import Documents
+from fastbert.data.corpus import index, parts, shards
+from fastbert.data.corpus import prepare as preparing
+from fastbert.data.corpus.prepare import Preparation
+from fastbert.data.corpus.stored import WORK_FOLDER, Corpus
+from fastbert.data.sampling.spans import Documents
 from fastbert.errors import InputError
 from tests.data.corpora import CLS, ids_of, prepare, prose, settings, vocabulary, write
 

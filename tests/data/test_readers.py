@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fastbert.data import files
-from fastbert.data.readers import file_format, read_paragraphs
+from fastbert.data.read import files
+from fastbert.data.read.prose import file_format, read_paragraphs
 from fastbert.data.settings import ReadSettings
 from fastbert.errors import InputError
 from tests.data.corpora import prose, write

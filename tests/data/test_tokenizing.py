@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, BertConfig, PreTrainedTokenizerFast
 
-from fastbert.data.encoder import Encoder
-from fastbert.data.sentences import split_sentences
+from fastbert.data.corpus.encoder import Encoder
+from fastbert.data.corpus.sentences import split_sentences
 from fastbert.data.tokenizer import (
     SPECIAL_TOKENS,
     bert_tokenizer,

@@ -11,7 +11,7 @@ from transformers import BertConfig, BertForPreTraining
 
 from fastbert.cli import main
 from fastbert.data.labelled.settings import FileSettings, LabelSettings
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
 from fastbert.data.tokenizer import bert_tokenizer
 from fastbert.tasks.finetuning.setup import TASKS, start_training
 from tests.finetuning import files
@@ -39,7 +39,7 @@ def predictions(model, data, folder, **flags):
 
 
 def source_of(path, labelled=True, **flags):
-    return Source(str(path), (LabelSettings if labelled else FileSettings)(**flags))
+    return DataSource(str(path), (LabelSettings if labelled else FileSettings)(**flags))
 
 
 def model_and_examples(task, model, path, seq_len=64, stride=128):

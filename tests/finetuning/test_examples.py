@@ -20,12 +20,12 @@ from tests.finetuning.conftest import model_and_examples, source_of
 def perfect_logits(task, examples, batch):
     """From the targets that the loss would get."""
     if task == "regress":
-        return batch["sequence_labels"].view(torch.float64)[:, None]
+        return batch.targets[:, None]
     if task == "qa":
-        logits = torch.zeros(len(batch["input_ids"]), 2)
-        return logits.scatter(0, batch["sequence_labels"].view(-1, 2) + batch["token_bounds"][:-1, None], 20)
+        logits = torch.zeros(len(batch.input_ids), 2)
+        return logits.scatter(0, batch.targets.view(-1, 2) + batch.cu_seqlens[:-1, None], 20)
     width = examples.most_choices if task == "choice" else examples.config.num_labels
-    return 20.0 * F.one_hot(batch["word_labels" if task == "tag" else "sequence_labels"], width)
+    return 20.0 * F.one_hot(batch.token_labels if task == "tag" else batch.targets, width)
 
 
 def perfect_scores(task, training):
@@ -77,18 +77,18 @@ def test_perfect_logits_on_published_files(shared_data, tmp_path, task, name, vo
 def stock_loss(task, model, examples, number):
     """Of one example, summed over its terms. Alone it needs no padding, which stock QA would put in its softmax."""
     batch = examples.batch(np.array([number]))
-    lengths = batch["token_bounds"].diff().tolist()
-    inputs = {name: batch[name].split(lengths) for name in ("input_ids", "token_type_ids")}
+    lengths = batch.cu_seqlens.diff().tolist()
+    inputs = {name: getattr(batch, name).split(lengths) for name in ("input_ids", "token_type_ids")}
     inputs = {name: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True) for name, rows in inputs.items()}
     inputs["attention_mask"] = inputs["input_ids"] > 0
     if task == "tag":
-        labels = torch.full_like(batch["input_ids"], -100).index_copy(0, batch["rows"], batch["word_labels"])
-        return model(**inputs, labels=labels[None]).loss * len(batch["rows"])
+        labels = torch.full_like(batch.input_ids, -100).index_copy(0, batch.read_rows, batch.token_labels)
+        return model(**inputs, labels=labels[None]).loss * len(batch.read_rows)
     if task == "qa":
-        start, end = batch["sequence_labels"].split(1)
+        start, end = batch.targets.unbind(1)
         return model(**inputs, start_positions=start, end_positions=end).loss
     inputs = {name: rows[None] for name, rows in inputs.items()} if task == "choice" else inputs
-    labels = torch.tensor([float(examples.records[number].label)]) if task == "regress" else batch["sequence_labels"]
+    labels = torch.tensor([float(examples.records[number].label)]) if task == "regress" else batch.targets
     return model(**inputs, labels=labels).loss
 
 
@@ -123,12 +123,12 @@ def test_pairs_are_cut_as_transformers_cuts_them(bert, seq_len):
     for texts in (["cat " * a, "dog " * b] for a in range(1, 10) for b in range(1, 10)):
         inputs = splitter.inputs([splitter.cut(list(splitter.ids(texts)))])
         batch, wanted = inputs.pack(np.array([0]), None, 0), tokenizer(*texts, truncation=True, max_length=seq_len)
-        assert all(batch[name].tolist() == wanted[name] for name in ("input_ids", "token_type_ids"))
+        assert all(getattr(batch, name).tolist() == wanted[name] for name in ("input_ids", "token_type_ids"))
 
 
 def test_a_typed_sep_is_text(bert, save):
     _, examples = model_and_examples("classify", bert, save("t.csv", "text,label\ncat [SEP] dog,a\ncat,b\n"))
-    tokens = [files.VOCABULARY[number] for number in examples.batch(np.array([0]))["input_ids"]]
+    tokens = [files.VOCABULARY[number] for number in examples.batch(np.array([0])).input_ids]
     assert tokens == ["[CLS]", "cat", "[", "sep", "]", "dog", "[SEP]"]
 
 

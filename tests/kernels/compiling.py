@@ -19,11 +19,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import fastbert_kernels as ops
-from fastbert_kernels.attention.launch import TILES
 from fastbert_kernels.dropout import kernel_mask
 from fastbert_kernels.layer_norm.launch import MAX_WIDTH
 from fastbert_kernels.optimizer.op import optimizer_step
 from fastbert_kernels.optimizer.shard import Hyper, Piece, Shard
+from fastbert_kernels.varlen_attention.launch import TILES
 
 
 def leaf(dtype, *shape):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fastbert_kernels import Sequences, attention, cross_attention, sequences
-from fastbert_kernels.attention import reference
+from fastbert_kernels.varlen_attention import reference
 from tests import DEVICE
 from tests.kernels.compare import assert_as_exact_as_pytorch, bounds, mask, randn, run
 

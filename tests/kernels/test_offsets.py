@@ -5,10 +5,10 @@ import torch
 from triton.runtime import interpreter
 
 from fastbert_kernels import Sequences, add_layer_norm, attention
-from fastbert_kernels.attention.launch import Attention
 from fastbert_kernels.backend import launch
 from fastbert_kernels.linear import kernels
 from fastbert_kernels.linear.launch import PASS_TILE
+from fastbert_kernels.varlen_attention.launch import Attention
 from tests import DEVICE
 from tests.kernels.compare import bounds, randn, run
 

@@ -20,7 +20,7 @@ def new_count():
     return torch.zeros((), dtype=torch.float64, device=DEVICE)
 
 
-@pytest.mark.parametrize("home", {DEVICE.type, "cpu"})
+@pytest.mark.parametrize("home", sorted({DEVICE.type, "cpu"}))
 @pytest.mark.parametrize("lamb", [False, True], ids=["adamw", "lamb"])
 def test_matches_a_per_tensor_optimizer(backend, dtype, lamb, home):
     shard, updates = new_shard(dtype, home), new_count()

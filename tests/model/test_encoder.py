@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, BertForPreTraining
 
-from fastbert.data.examples import Examples
+from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.model.encoder import join
 from fastbert.model.flat import FlatWeights, flatten_model
 from fastbert.model.loading import sized_config
@@ -34,7 +34,7 @@ def test_bert_base_matches_transformers_on_a_padded_batch(hub):
     pairs = [("The river floods in spring.", "Farmers plant once the water has gone down."), ("It rained.", "Yes.")]
     encoded = AutoTokenizer.from_pretrained(name)(pairs)
     ids, rows = np.concatenate(encoded["input_ids"]), np.array([2, 9, 13, 19])
-    examples = Examples(
+    examples = MaskedExamples(
         input_ids=np.where(np.isin(np.arange(len(ids)), rows), 103, ids),
         token_type_ids=np.concatenate(encoded["token_type_ids"]),
         lengths=np.array([len(row) for row in encoded["input_ids"]]),
@@ -51,7 +51,7 @@ def test_a_flattened_model_matches_transformers(backend, slack):
     model, examples = small_model().to(DEVICE), RandomSource().examples(range(3))
     theirs = gradients(model, model(**padded(examples, DEVICE)).loss)
     flat, batch = flatten_model(model, ranks=3), to_batch(examples)
-    assert len(batch.rounded_up()["input_ids"]) > len(batch["input_ids"])
+    assert len(batch.rounded_up().input_ids) > len(batch.input_ids)
     loss = flat(mean_loss, batch.rounded_up() if slack else batch)
     loss.backward()
     units = [unit for unit in flat.modules() if isinstance(unit, FlatWeights)]

@@ -4,7 +4,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from fastbert.cli import main
-from fastbert.data.corpus import Corpus
+from fastbert.data.corpus.stored import Corpus
 from tests.pretraining import small_model
 
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from fastbert.cli import main
-from fastbert.data.corpus import Corpus
-from fastbert.data.examples import ExampleStream
+from fastbert.data.corpus.stored import Corpus
+from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings
 from fastbert.train import checkpoint, optimizer
 from fastbert.train.engine import Engine

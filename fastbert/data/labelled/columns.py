@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fastbert.data.labelled.source import Source
-from fastbert.data.labelled.tables import Table, plain_name
+from fastbert.data.read.source import DataSource
+from fastbert.data.read.tables import Table, plain_name
 from fastbert.errors import InputError
 
 # All names are as `plain_name` spells them. Within a list, the first that a table has is taken.
@@ -32,7 +32,7 @@ KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LA
 
 
 class Columns:
-    def __init__(self, source: Source, table: Table) -> None:
+    def __init__(self, source: DataSource, table: Table) -> None:
         self.source, self.table = source, table
         self.names = [plain_name(name) for name in table.names]
 

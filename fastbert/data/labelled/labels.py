@@ -6,9 +6,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from fastbert.data.labelled.source import Source
-from fastbert.data.labelled.tables import NUMBER
 from fastbert.data.labelled.texts import Texts
+from fastbert.data.read.source import DataSource
+from fastbert.data.read.tables import NUMBER
 from fastbert.errors import require
 
 # Its square, summed over a batch, must fit in fp32.
@@ -38,7 +38,7 @@ def _number(text: str) -> float:
     return float(text.replace(",", "."))
 
 
-def with_numbers(source: Source, rows: Sequence[Texts]) -> Iterator[Texts]:
+def with_numbers(source: DataSource, rows: Sequence[Texts]) -> Iterator[Texts]:
     """The rows whose labels are numbers, spelled as Python reads them."""
     decimal_commas = any("," in row.label and not THOUSANDS.fullmatch(row.label) for row in rows)
     for row in rows:

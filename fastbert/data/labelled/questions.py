@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fastbert.data.files import extension
 from fastbert.data.labelled.columns import Columns
-from fastbert.data.labelled.source import Source
-from fastbert.data.labelled.tables import read_json, read_table
 from fastbert.data.labelled.texts import cell_text, fits
+from fastbert.data.read.files import extension
+from fastbert.data.read.source import DataSource
+from fastbert.data.read.tables import read_json, read_table
 from fastbert.errors import InputError, require
 
 
@@ -23,7 +23,7 @@ class Question(NamedTuple):
     """The characters of the first answer that stands where the file says."""
 
 
-def _squad(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
+def _squad(source: DataSource) -> Iterator[tuple[str, dict[str, Any]]]:
     content = read_json(source)
     try:
         articles = content["data"] if isinstance(content, dict) else content
@@ -38,7 +38,7 @@ def _squad(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((f"question {record.get('id', number)}", record) for number, record in enumerate(records, 1))
 
 
-def _rows(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(source: DataSource) -> Iterator[tuple[str, dict[str, Any]]]:
     table = read_table(source, ("question", "context", "passage"))
     source.require_examples(len(table.sample))
     columns = Columns(source, table)
@@ -51,7 +51,7 @@ def _rows(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((place, {name: cells[column] for name, column in found.items()}) for place, cells in rows)
 
 
-def _answers(source: Source, place: str, answers: Any) -> list[tuple[str, Any]]:
+def _answers(source: DataSource, place: str, answers: Any) -> list[tuple[str, Any]]:
     """Texts and offsets, from SQuAD's list of records or the hub's record of lists."""
     try:
         if isinstance(answers, dict):
@@ -68,7 +68,7 @@ def _span(passage: str, answers: list[tuple[str, Any]]) -> tuple[int, int] | Non
     return None
 
 
-def read_questions(source: Source) -> Iterator[Question]:
+def read_questions(source: DataSource) -> Iterator[Question]:
     for place, record in _squad(source) if extension(source.path) == ".json" else _rows(source):
         passage = record["context"]
         require(isinstance(passage, str) and "question" in record, f"{source.path}, {place}: no question or no context")

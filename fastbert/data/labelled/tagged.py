@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from fastbert.data.files import extension, read_lines
+from fastbert.data.corpus.words import HAN
 from fastbert.data.labelled.columns import Columns
-from fastbert.data.labelled.delimited import SAMPLE
-from fastbert.data.labelled.source import Source
-from fastbert.data.labelled.tables import RECORD_FORMATS, read_table
 from fastbert.data.labelled.texts import cell_text, read_texts
-from fastbert.data.words import HAN
+from fastbert.data.read.delimited import SAMPLE
+from fastbert.data.read.files import extension, read_lines
+from fastbert.data.read.source import DataSource
+from fastbert.data.read.tables import RECORD_FORMATS, read_table
 from fastbert.errors import require
 
 CHINESE = f"[{HAN}]"
@@ -53,7 +53,7 @@ def _fields(line: str) -> list[str]:
     return [field.strip(" \n") for field in fields if field.strip(" \n") or "\t" in line.rstrip()]
 
 
-def _conll(source: Source) -> Iterator[Sentence]:
+def _conll(source: DataSource) -> Iterator[Sentence]:
     word = _column(next(iter(source.settings.text), None), "--text", 0)
     tag = _column(source.label, "--label", -1)
     lines = enumerate(read_lines(source.path, source.settings.encoding), 1)
@@ -67,7 +67,7 @@ def _conll(source: Source) -> Iterator[Sentence]:
         yield _from_words(place, words, [row[tag] if len(row) == width > 1 else "" for row in rows])
 
 
-def _records(source: Source) -> Iterator[Sentence]:
+def _records(source: DataSource) -> Iterator[Sentence]:
     table = read_table(source, ())
     source.require_examples(len(table.sample))
     columns = Columns(source, table)
@@ -84,14 +84,14 @@ def _records(source: Source) -> Iterator[Sentence]:
         yield _from_words(place, texts[0], texts[1] if tags else [])
 
 
-def _is_conll(source: Source) -> bool:
+def _is_conll(source: DataSource) -> bool:
     if source.labelled or extension(source.path) not in (".txt", ".tsv", ".csv"):
         return True
     lines = list(islice(filter(str.strip, read_lines(source.path, source.settings.encoding)), SAMPLE))
     return 2 * sum(bool(ENDS_WITH_TAG.search(line)) for line in lines) > len(lines)
 
 
-def read_sentences(source: Source) -> Iterator[Sentence]:
+def read_sentences(source: DataSource) -> Iterator[Sentence]:
     if extension(source.path) in RECORD_FORMATS:
         sentences = _records(source)
     elif _is_conll(source):

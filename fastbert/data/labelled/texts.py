@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fastbert.data.labelled.columns import KNOWN_NAMES, Columns
-from fastbert.data.labelled.source import Source
-from fastbert.data.labelled.tables import Row, read_table
+from fastbert.data.read.source import DataSource
+from fastbert.data.read.tables import Row, read_table
 from fastbert.errors import InputError, require
 
 # What pandas and spreadsheets write where a value is missing.
@@ -23,7 +23,7 @@ class Texts(NamedTuple):
     label: str
 
 
-def cell_text(value: Any, source: Source, place: str) -> str:
+def cell_text(value: Any, source: DataSource, place: str) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict | bytes):
@@ -32,7 +32,7 @@ def cell_text(value: Any, source: Source, place: str) -> str:
     return str(value).encode(errors="ignore").decode().strip()
 
 
-def _announce(source: Source, columns: Columns, texts: list[int], label: list[int]) -> None:
+def _announce(source: DataSource, columns: Columns, texts: list[int], label: list[int]) -> None:
     chosen = {"text": texts, "label": label}
     names = {role: [columns.table.names[n] for n in found] for role, found in chosen.items()}
     source.columns = {role: found for role, found in names.items() if all(found)}
@@ -40,7 +40,7 @@ def _announce(source: Source, columns: Columns, texts: list[int], label: list[in
     log.info("%s: %s%s", source.path, described, "" if any(columns.names) else "; no header")
 
 
-def fits(source: Source, row: Row, width: int) -> bool:
+def fits(source: DataSource, row: Row, width: int) -> bool:
     """Leaving out a row is no option where each must get an answer."""
     if not any(row.cells[width:]):
         return True
@@ -50,7 +50,7 @@ def fits(source: Source, row: Row, width: int) -> bool:
     return False
 
 
-def read_texts(source: Source, choices: bool = False) -> Iterator[Texts]:
+def read_texts(source: DataSource, choices: bool = False) -> Iterator[Texts]:
     table = read_table(source, KNOWN_NAMES)
     source.require_examples(len(table.sample))
     columns = Columns(source, table)

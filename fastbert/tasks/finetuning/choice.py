@@ -9,16 +9,16 @@ from torch import Tensor
 from transformers import BertForMultipleChoice
 
 from fastbert.data.labelled.labels import label_key
-from fastbert.data.labelled.source import Source
 from fastbert.data.labelled.texts import Texts, read_texts
 from fastbert.data.ragged import offsets, ranges
+from fastbert.data.read.source import DataSource
 from fastbert.errors import require
-from fastbert.model.packing import Batch
+from fastbert.model.batch import Batch
 from fastbert.tasks.finetuning.examples import named_labels, spread
 from fastbert.tasks.finetuning.sentences import Classify
 
 
-def _offered(source: Source) -> Iterator[Texts]:
+def _offered(source: DataSource) -> Iterator[Texts]:
     """Empty cells at the end of a row are no choices."""
     for row in read_texts(source, choices=True):
         last = max((number for number, text in enumerate(row.texts) if text), default=0)
@@ -29,7 +29,7 @@ def _offered(source: Source) -> Iterator[Texts]:
             yield row._replace(texts=row.texts[: last + 1])
 
 
-def _numbered(source: Source, rows: Sequence[Texts]) -> Iterator[Texts]:
+def _numbered(source: DataSource, rows: Sequence[Texts]) -> Iterator[Texts]:
     """With each label as a number from 0. A file may number the right choice, give its letter or repeat its text."""
     keys = [label_key(row.label) for row in rows]
     last = any(key == str(len(row.texts) - 1) for key, row in zip(keys, rows, strict=True))
@@ -52,11 +52,11 @@ class Choice(Classify):
     model_class = BertForMultipleChoice
 
     @staticmethod
-    def read(source: Source) -> Iterable[Texts]:
+    def read(source: DataSource) -> Iterable[Texts]:
         return _numbered(source, list(_offered(source))) if source.labelled else _offered(source)
 
     @classmethod
-    def head_settings(cls, records: Sequence[Texts], source: Source) -> dict[str, Any]:
+    def head_settings(cls, records: Sequence[Texts], source: DataSource) -> dict[str, Any]:
         return named_labels(["score"])
 
     def prepare(self) -> None:
@@ -78,11 +78,11 @@ class Choice(Classify):
 
     def batch(self, numbers: np.ndarray) -> Batch:
         pairs = ranges(self.firsts[numbers], self.choices[numbers])
-        targets = {"sequence_labels": self.gold[numbers], "choice_bounds": offsets(self.choices[numbers])}
+        targets = {"targets": self.gold[numbers], "cu_choices": offsets(self.choices[numbers])}
         return self.inputs.pack(pairs, self.inputs.first_rows(pairs), len(numbers), **targets)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
-        return spread(super().outputs(model, batch)[:, 0], batch["choice_bounds"], self.most_choices)
+        return spread(super().outputs(model, batch)[:, 0], batch.cu_choices, self.most_choices)
 
     def answers(self, logits: Tensor) -> Iterator[dict[str, Any]]:
         for (_, (_, *choices), _), scores in zip(self.records, logits.softmax(1).tolist(), strict=True):

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import BertModel
 
-from fastbert.data.labelled.source import Source
 from fastbert.data.labelled.texts import Texts, read_texts
-from fastbert.model.encoder import embed, layer_outputs
-from fastbert.model.packing import Batch
+from fastbert.data.read.source import DataSource
+from fastbert.model.batch import Batch
+from fastbert.model.embeddings import embed
+from fastbert.model.encoder import layer_outputs
 from fastbert.tasks.finetuning.examples import Examples, Setup
 
 
@@ -21,12 +22,14 @@ class Embed(Examples):
 
     model_class = BertModel
 
-    def __init__(self, records: Sequence[Texts], source: Source, setup: Setup, pooling: str, depths: list[int]) -> None:
+    def __init__(
+        self, records: Sequence[Texts], source: DataSource, setup: Setup, pooling: str, depths: list[int]
+    ) -> None:
         self.pooling, self.depths = pooling, depths
         super().__init__(records, source, setup)
 
     @staticmethod
-    def read(source: Source) -> Iterable[Texts]:
+    def read(source: DataSource) -> Iterable[Texts]:
         return read_texts(source)
 
     def prepare(self) -> None:
@@ -39,7 +42,7 @@ class Embed(Examples):
         return self.inputs.pack(numbers, self.inputs.first_rows(numbers) if self.pooling == "cls" else None, 0)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
-        embedded = embed(model.embeddings, batch.tokens)
+        embedded = embed(model, batch.tokens)
         states = chain([embedded], layer_outputs(model, embedded, batch.tokens.sequences, batch.rows))
         needed = enumerate(islice(states, max(self.depths) + 1))
         pooled = {depth: self._pool(hidden.float(), batch, depth) for depth, hidden in needed if depth in self.depths}
@@ -47,9 +50,9 @@ class Embed(Examples):
 
     def _pool(self, hidden: Tensor, batch: Batch, depth: int) -> Tensor:
         if self.pooling == "mean":
-            return torch.segment_reduce(hidden, "mean", offsets=batch["token_bounds"], unsafe=True)
+            return torch.segment_reduce(hidden, "mean", offsets=batch.cu_seqlens, unsafe=True)
         # The last layer computes only the rows that are read.
-        return hidden[batch["rows"]] if self.pooling == "cls" and depth < self.config.num_hidden_layers else hidden
+        return hidden[batch.read_rows] if self.pooling == "cls" and depth < self.config.num_hidden_layers else hidden
 
     def tokens(self) -> Iterator[list[str | None]]:
         for ids in np.split(self.inputs.ids, self.inputs.starts[1:-1]):

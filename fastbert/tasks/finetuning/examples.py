@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fastbert.data.labelled.labels import count_labels, label_key
-from fastbert.data.labelled.source import Source
 from fastbert.data.ragged import offsets, ranges
+from fastbert.data.read.source import DataSource
 from fastbert.errors import require
-from fastbert.model.packing import Batch
+from fastbert.model.batch import Batch
 from fastbert.tasks.finetuning.inputs import Inputs, Segments, Splitter
 from fastbert.tasks.finetuning.options import Options
 
@@ -44,7 +44,7 @@ class Examples:
     loss_names: tuple[str, ...] = ("loss",)
     inputs: Inputs
 
-    def __init__(self, records: Sequence[Any], source: Source, setup: Setup, seed: int | None = None) -> None:
+    def __init__(self, records: Sequence[Any], source: DataSource, setup: Setup, seed: int | None = None) -> None:
         self.records, self.source, self.seed = records, source, seed
         self.config, self.splitter, self.options = setup
         self.prepare()
@@ -54,12 +54,12 @@ class Examples:
         require(self.config.type_vocab_size > 1 or not pairs, "--model has one segment embedding, and pairs need two")
 
     @staticmethod
-    def read(source: Source) -> Iterable[Any]:
+    def read(source: DataSource) -> Iterable[Any]:
         """The file's records."""
         raise NotImplementedError
 
     @classmethod
-    def head_settings(cls, records: Sequence[Any], source: Source) -> dict[str, Any]:
+    def head_settings(cls, records: Sequence[Any], source: DataSource) -> dict[str, Any]:
         """What the config of a model trained on these records must say."""
         return named_labels(["LABEL_0", "LABEL_1"])
 
@@ -163,7 +163,7 @@ class Examples:
         return np.array([numbers[keys[label]] for _, label in labels], np.int64)
 
 
-def label_settings(labels: Iterable[str], source: Source) -> dict[str, Any]:
+def label_settings(labels: Iterable[str], source: DataSource) -> dict[str, Any]:
     counts = count_labels(labels)
     names = list(counts)
     log.info("%s: %d labels: %s", source.path, len(names), ", ".join(f"{n!r} ({counts[n]:,})" for n in names[:30]))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import BertForPreTraining
 
-from fastbert.data.labelled.source import Source
 from fastbert.data.labelled.texts import Texts, read_texts
+from fastbert.data.read.source import DataSource
+from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import pool
-from fastbert.model.packing import Batch
 from fastbert.tasks.finetuning.examples import Examples
 from fastbert.tasks.pretraining import SCORED_ROWS
 
@@ -25,7 +25,7 @@ class Fill(Examples):
     model_class = BertForPreTraining
 
     @staticmethod
-    def read(source: Source) -> Iterable[Texts]:
+    def read(source: DataSource) -> Iterable[Texts]:
         return read_texts(source)
 
     def prepare(self) -> None:

@@ -10,7 +10,7 @@ from tokenizers import Encoding, Tokenizer
 
 from fastbert.data.ragged import offsets, ranges
 from fastbert.data.tokenizer import plain_definition
-from fastbert.model.packing import Batch
+from fastbert.model.batch import Batch
 
 Segments = Sequence[Sequence[int]]
 
@@ -48,7 +48,7 @@ class Inputs:
         """`terms` counts what the batch adds to the mean loss."""
         lengths, places = self.lengths[numbers], self.places(numbers)
         second = places >= (self.starts[numbers] + self.first_lengths[numbers]).repeat(lengths)
-        return Batch.pack(self.ids[places], second, lengths, rows=rows, counts=(terms,), **targets)
+        return Batch.pack(self.ids[places], second, lengths, read_rows=rows, counts=(terms,), **targets)
 
 
 class Splitter:

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import BertForQuestionAnswering
 
 from fastbert.data.labelled.questions import Question, read_questions
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
+from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
-from fastbert.model.packing import Batch
 from fastbert.tasks.finetuning.examples import Examples, spread
 from fastbert.tasks.finetuning.inputs import Segments, window_starts
 from fastbert.tasks.finetuning.metrics import answer_scores
@@ -42,7 +42,7 @@ class QA(Examples):
     model_class = BertForQuestionAnswering
 
     @staticmethod
-    def read(source: Source) -> Iterable[Question]:
+    def read(source: DataSource) -> Iterable[Question]:
         return read_questions(source)
 
     def prepare(self) -> None:
@@ -90,14 +90,14 @@ class QA(Examples):
         return self.inputs.lengths
 
     def batch(self, numbers: np.ndarray) -> Batch:
-        return self.inputs.pack(numbers, None, len(numbers), sequence_labels=self.gold[numbers].ravel())
+        return self.inputs.pack(numbers, None, len(numbers), targets=self.gold[numbers])
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
         return model.qa_outputs(encode(model.bert, batch.tokens)).float()
 
     def loss_sums(self, model: Any, batch: Batch) -> Tensor:
-        logits = spread(self.outputs(model, batch), batch["token_bounds"], batch.longest)
-        return F.cross_entropy(logits.mT.flatten(0, 1), batch["sequence_labels"], reduction="sum")[None] / 2
+        logits = spread(self.outputs(model, batch), batch.cu_seqlens, batch.max_seqlen)
+        return F.cross_entropy(logits.mT.flatten(0, 1), batch.targets.flatten(), reduction="sum")[None] / 2
 
     def _best(self, logits: np.ndarray, window: Window) -> tuple[Found, Found]:
         """A window's best span, and its case for no answer."""

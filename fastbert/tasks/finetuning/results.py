@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from fastbert.atomic import write_whole
-from fastbert.data.files import DECOMPRESSORS
-from fastbert.data.labelled.tables import NUMBER
+from fastbert.data.read.files import DECOMPRESSORS
+from fastbert.data.read.tables import NUMBER
 from fastbert.errors import require
+from fastbert.files import write_whole
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 

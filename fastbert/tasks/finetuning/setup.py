@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fastbert.data.labelled.labels import label_key
-from fastbert.data.labelled.source import Source
+from fastbert.data.read.source import DataSource
 from fastbert.data.tokenizer import load_tokenizer
 from fastbert.errors import require
 from fastbert.model.loading import check_fits, load_config, load_model
@@ -75,7 +75,7 @@ def _kept_labels(earlier: Any, task: type[Examples], names: list[str]) -> list[s
 
 
 def start_training(
-    task: type[Examples], name: str, source: Source, *, seq_len: int, stride: int, dropout: float | None, seed: int
+    task: type[Examples], name: str, source: DataSource, *, seq_len: int, stride: int, dropout: float | None, seed: int
 ) -> tuple[Any, Examples]:
     """The model to train, and the examples to train it on."""
     records = list(task.read(source))
@@ -102,7 +102,7 @@ def start_training(
     return model, training
 
 
-def scoring_data(task: type[Examples], source: Source, setup: Setup, most: int | None = None) -> Examples:
+def scoring_data(task: type[Examples], source: DataSource, setup: Setup, most: int | None = None) -> Examples:
     """At `most` that many of the file's records, from all through it."""
     records = list(task.read(source))
     source.require_examples(len(records))

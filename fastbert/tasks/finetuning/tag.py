@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import BertForTokenClassification
 
-from fastbert.data.labelled.source import Source
 from fastbert.data.labelled.tagged import Sentence, read_sentences
 from fastbert.data.ragged import offsets
+from fastbert.data.read.source import DataSource
+from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.encoder import encode
-from fastbert.model.packing import IGNORED, Batch
 from fastbert.tasks.finetuning.examples import Examples, label_settings
 from fastbert.tasks.finetuning.inputs import Segments, window_starts
 from fastbert.tasks.finetuning.metrics import entities, entity_scores, marks_entities
@@ -23,11 +23,11 @@ class Tag(Examples):
     model_class = BertForTokenClassification
 
     @staticmethod
-    def read(source: Source) -> Iterable[Sentence]:
+    def read(source: DataSource) -> Iterable[Sentence]:
         return read_sentences(source)
 
     @classmethod
-    def head_settings(cls, records: Sequence[Sentence], source: Source) -> dict[str, Any]:
+    def head_settings(cls, records: Sequence[Sentence], source: DataSource) -> dict[str, Any]:
         return label_settings((tag for record in records for tag in record.tags), source)
 
     def prepare(self) -> None:
@@ -62,13 +62,13 @@ class Tag(Examples):
     def batch(self, numbers: np.ndarray) -> Batch:
         labels = self.token_labels[self.inputs.places(numbers)]
         rows = np.flatnonzero(labels != IGNORED)
-        return self.inputs.pack(numbers, rows, len(rows), word_labels=labels[rows])
+        return self.inputs.pack(numbers, rows, len(rows), token_labels=labels[rows])
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
         return model.classifier(model.dropout(encode(model.bert, batch.tokens, batch.rows))).float()
 
     def loss_sums(self, model: Any, batch: Batch) -> Tensor:
-        return F.cross_entropy(self.outputs(model, batch), batch["word_labels"], reduction="sum")[None]
+        return F.cross_entropy(self.outputs(model, batch), batch.token_labels, reduction="sum")[None]
 
     def _by_sentence(self, values: list[Any]) -> list[list[Any]]:
         return [values[start:end] for start, end in pairwise(self.word_bounds)]

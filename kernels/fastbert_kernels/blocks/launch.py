@@ -8,11 +8,11 @@ autocast, where the residual stream stays in fp32.
 import torch
 from torch import Tensor
 
-from fastbert_kernels.attention.launch import Attention
 from fastbert_kernels.layer_norm import launch as layer_norm
 from fastbert_kernels.linear.launch import gelu_linear_backward, linear_gelu
 from fastbert_kernels.sequences import Sequences
 from fastbert_kernels.sums import add_product, column_sums
+from fastbert_kernels.varlen_attention.launch import Attention
 
 
 def _finish_backward(

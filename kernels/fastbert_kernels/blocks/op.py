@@ -4,13 +4,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbert_kernels import dropout
-from fastbert_kernels.attention import flash
 from fastbert_kernels.autograd import backward_follows, differentiable
 from fastbert_kernels.backend import compute_dtype, use_triton
 from fastbert_kernels.blocks import launch, reference
 from fastbert_kernels.blocks.weights import BlockWeights
 from fastbert_kernels.layer_norm.op import add_layer_norm
 from fastbert_kernels.sequences import Sequences
+from fastbert_kernels.varlen_attention import flash
 
 _attention_block = differentiable(
     "attention_block",

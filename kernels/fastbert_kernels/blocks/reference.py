@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastbert_kernels.attention.reference import attention, cross_attention
 from fastbert_kernels.blocks.weights import BlockWeights
 from fastbert_kernels.layer_norm.reference import add_layer_norm
 from fastbert_kernels.sequences import Sequences
+from fastbert_kernels.varlen_attention.reference import attention, cross_attention
 
 
 def _finish(inner: Tensor, x: Tensor, weights: BlockWeights, rate: float, eps: float, keep: Tensor | None) -> Tensor:
