@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-gpu lint
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,12 @@ demo: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The tests that need CUDA, on devices that are only host memory: see tests/null_gpu/README.md.
+NULL_GPU := $(BIN)/python tests/null_gpu/run.py --values
+test-gpu: install
+	$(NULL_GPU) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'gpu and not two_gpus'
+	$(NULL_GPU) --count 2 --races $(BIN)/pytest --quiet -m two_gpus
 
 lint: install
 	$(BIN)/ruff check

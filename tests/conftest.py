@@ -16,12 +16,32 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+GPU_MARKERS = {"gpu": 1, "two_gpus": 2}
+
+
+def pytest_configure(config):
+    for marker, count in GPU_MARKERS.items():
+        config.addinivalue_line(
+            "markers", f"{marker}: needs {count} CUDA device(s); `make test-gpu` supplies null ones"
+        )
     if os.environ.get("TRITON_INTERPRET") == "1":
         from tests import interpreter
 
-        interpreter.make_bf16_exact()
-        interpreter.patch_the_language_once_a_launch()
+        interpreter.install()
+
+
+def pytest_collection_modifyitems(items):
+    for marker, count in GPU_MARKERS.items():
+        if torch.cuda.device_count() < count:
+            for item in items:
+                if item.get_closest_marker(marker):
+                    item.add_marker(pytest.mark.skip(f"needs {count} CUDA device(s)"))
+
+
+@pytest.fixture
+def nullgpu():
+    """The null GPU's counters of launches and waits. A real card has none."""
+    return pytest.importorskip("nullgpu", reason="needs the null GPU")
 
 
 @pytest.fixture(params=["torch", "triton"])
