@@ -44,7 +44,7 @@ def test_attention():
     whole = ending_in(qkv)
     last = Sequences(bounds([140]) + len(whole) - 140, 140)
     launches = Attention(whole, None, last, last, 0.0)
-    far_out, *saved = launches.forward(None)
+    far_out, *saved = launches.forward(None, True)
     far_grad = torch.empty_like(far_out)
     far_grad[-140:] = grad
     assert torch.equal(far_out[-140:], out)

@@ -31,9 +31,9 @@ def feed_forward(
     x: Tensor, x_low: Tensor, in_weight: Tensor, in_bias: Tensor, out_weight: Tensor, out_bias: Tensor,
     norm_weight: Tensor, norm_bias: Tensor, eps: float, rate: float, seed: Tensor | None, training: bool,
 ) -> list[Tensor]:  # fmt: skip
-    pre, inner = linear_gelu(x_low, in_weight, in_bias)
+    pre, inner = linear_gelu(x_low, in_weight, in_bias, "traced" if training else "nothing")
     normed = layer_norm.forward(inner @ out_weight.T, out_bias, x, norm_weight, norm_bias, eps, rate, seed, training)
-    return [*normed, pre, inner]
+    return [*normed, x.new_empty(0) if pre is None else pre, inner]
 
 
 def feed_forward_backward(
@@ -41,7 +41,8 @@ def feed_forward_backward(
     seed: Tensor | None, normalized: Tensor, inverse_std: Tensor, pre: Tensor, inner: Tensor,
 ) -> list[Tensor]:  # fmt: skip
     grad_x, grad_out, later = _finish_backward(grad, inner, normalized, inverse_std, norm_weight, rate, seed)
-    grad_pre, grad_in_bias = gelu_linear_backward(grad_out, out_weight, pre)
+    grad_pre, bias_sums, _ = gelu_linear_backward(grad_out, out_weight, pre, "traced")
+    (grad_in_bias,) = column_sums(bias_sums, in_weight.dtype)
     return [add_product(grad_x, grad_pre, in_weight), grad_pre.T @ x_low, grad_in_bias, *later]
 
 
@@ -59,10 +60,10 @@ def attend(
     projected = project(x_low, slice(None if context is None else width))
     kv = None if context is None else project(context, slice(width, None))
     queries, keys = Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest)
-    inner, log_sums, keep = Attention(projected, kv, queries, keys, attention_rate).forward(seed)
+    inner, log_sums, keep = Attention(projected, kv, queries, keys, attention_rate).forward(seed, training)
     out = inner.flatten(1) @ out_weight.T
     normed = layer_norm.forward(out, out_bias, x, norm_weight, norm_bias, eps, rate, seed, training)
-    return [*normed, projected, x.new_empty(0) if kv is None else kv, inner, log_sums, keep]
+    return [*normed, *(x.new_empty(0) if saved is None else saved for saved in (projected, kv, inner, log_sums, keep))]
 
 
 def attend_backward(
@@ -74,8 +75,7 @@ def attend_backward(
     grad_x, grad_out, later = _finish_backward(grad, inner.flatten(1), normalized, inverse_std, norm_weight, rate, seed)
     queries, keys = Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest)
     attention = Attention(projected, None if context is None else kv, queries, keys, attention_rate)
-    bias_sums = attention.new_bias_sums()
-    grad_projected, grad_kv = attention.backward(grad_out @ out_weight, inner, log_sums, keep, bias_sums)
+    grad_projected, grad_kv, bias_sums = attention.backward(grad_out @ out_weight, inner, log_sums, keep, bias=True)
 
     grad_projected, grad_weight = grad_projected.flatten(1), torch.empty_like(in_weight)
     own = grad_projected.shape[1]

@@ -57,8 +57,9 @@ def gelu_forward_kernel(Pre, Out, count, WIDTH: tl.constexpr, ROWS: tl.constexpr
 
 @triton.jit(do_not_specialize=["count"])
 def gelu_backward_kernel(
-    Grad, Pre, BiasSums, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr
-):
+    Grad, Pre, Out, BiasSums, count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
     """Turns Grad into Pre's gradient in place, and leaves its column sums for each GROUP of rows."""
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     group, first_column = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
@@ -66,7 +67,10 @@ def gelu_backward_kernel(
     for first in range(group * GROUP, tl.minimum(group * GROUP + GROUP, count), ROWS):
         base, at, inside = _tile(first, count, first_column, WIDTH, ROWS, COLUMNS)
         grad = tl.load(Grad + base + at, mask=inside, other=0.0).to(tl.float32)
-        grad *= _gelu_slope(tl.load(Pre + base + at, mask=inside, other=0.0))
+        pre = tl.load(Pre + base + at, mask=inside, other=0.0)
+        grad *= _gelu_slope(pre)
+        if Out is not None:
+            tl.store(Out + base + at, _gelu(pre), mask=inside)
         tl.store(Grad + base + at, grad, mask=inside)
         sums += grad
     _store_bias_sums(BiasSums, group, first_column, sums, WIDTH)
@@ -74,7 +78,7 @@ def gelu_backward_kernel(
 
 @triton.jit(do_not_specialize=["count"])
 def gelu_matmul_kernel(
-    Left, Weight, Bias, Pre, Out, BiasSums, count, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    Left, Weight, Bias, Pre, Out, Again, BiasSums, count, DEPTH: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Forward, with Bias: Pre = Left @ Weight.T + Bias and Out = gelu(Pre).
@@ -99,10 +103,14 @@ def gelu_matmul_kernel(
     out_base, out_at, out_inside = _tile(group * ROWS, count, first_column, WIDTH, ROWS, COLUMNS)
     if Bias is not None:
         columns = first_column + tl.arange(0, COLUMNS)[None, :]
-        pre = (product + tl.load(Bias + columns, mask=columns < WIDTH, other=0.0)).to(Pre.dtype.element_ty)
-        tl.store(Pre + out_base + out_at, pre, mask=out_inside)
+        pre = (product + tl.load(Bias + columns, mask=columns < WIDTH, other=0.0)).to(Out.dtype.element_ty)
+        if Pre is not None:
+            tl.store(Pre + out_base + out_at, pre, mask=out_inside)
         tl.store(Out + out_base + out_at, _gelu(pre), mask=out_inside)
     else:
-        product *= _gelu_slope(tl.load(Pre + out_base + out_at, mask=out_inside, other=0.0))
+        pre = tl.load(Pre + out_base + out_at, mask=out_inside, other=0.0)
+        product *= _gelu_slope(pre)
+        if Again is not None:
+            tl.store(Again + out_base + out_at, _gelu(pre), mask=out_inside)
         tl.store(Out + out_base + out_at, product, mask=out_inside)
         _store_bias_sums(BiasSums, group, first_column, product, WIDTH)

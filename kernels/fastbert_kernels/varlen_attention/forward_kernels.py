@@ -11,6 +11,7 @@ from fastbert_kernels.varlen_attention.tiles import (
     locate,
     padded_row,
     span,
+    split,
     store_tile,
 )
 
@@ -42,11 +43,12 @@ def attention_mask_kernel(
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_forward_kernel(
-    Q, K, V, Out, LogSums, Keep, keep_scale,
+    Projected, Context, Out, LogSums, Keep, keep_scale,
     QBounds, KBounds, sequences, q_tokens, k_tokens, q_longest, k_longest, words,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
+    Q, K, V = split(Projected, Context, HEADS * DIM)
     sequence, head, first = locate(q_longest, HEADS, QUERIES)
     q_start, q_length = span(QBounds, sequence, sequences, q_tokens)
     k_start, k_length = span(KBounds, sequence, sequences, k_tokens)
@@ -84,5 +86,7 @@ def attention_forward_kernel(
 
     total = tl.where(k_length > 0, total, 1.0)
     store_tile(Out, HEADS * DIM, first, q_length, out * (keep_scale / total)[:, None], DIM)
-    # Infinity gives the rows that pad the last tile a weight of zero in backward.
-    tl.store(LogSums + head * rows + row + queries, tl.where(queries < q_length, peak + tl.log2(total), float("inf")))
+    if LogSums is not None:
+        # Infinity gives the rows that pad the last tile a weight of zero in backward.
+        log_sums = tl.where(queries < q_length, peak + tl.log2(total), float("inf"))
+        tl.store(LogSums + head * rows + row + queries, log_sums)

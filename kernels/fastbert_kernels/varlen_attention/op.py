@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastbert_kernels import dropout
-from fastbert_kernels.autograd import differentiable
+from fastbert_kernels.autograd import backward_follows, differentiable
 from fastbert_kernels.backend import compute_dtype, use_triton
 from fastbert_kernels.sequences import Sequences
 from fastbert_kernels.varlen_attention import flash, reference
@@ -12,10 +12,11 @@ from fastbert_kernels.varlen_attention.launch import Attention
 
 def _forward(
     projected: Tensor, context: Tensor | None, q_bounds: Tensor, q_longest: int, k_bounds: Tensor, k_longest: int,
-    rate: float, seed: Tensor | None,
+    rate: float, seed: Tensor | None, training: bool,
 ) -> list[Tensor]:  # fmt: skip
     queries, keys = Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest)
-    return Attention(projected, context, queries, keys, rate).forward(seed)
+    results = Attention(projected, context, queries, keys, rate).forward(seed, training)
+    return [projected.new_empty(0) if result is None else result for result in results]
 
 
 def _backward(
@@ -23,7 +24,7 @@ def _backward(
     k_longest: int, rate: float, out: Tensor, log_sums: Tensor, keep: Tensor,
 ) -> list[Tensor]:  # fmt: skip
     launches = Attention(projected, context, Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest), rate)
-    grad_projected, grad_context = launches.backward(grad, out, log_sums, keep)
+    grad_projected, grad_context, _ = launches.backward(grad, out, log_sums, keep)
     return [grad_projected, grad.new_empty(0) if grad_context is None else grad_context]
 
 
@@ -43,7 +44,8 @@ def attention(qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout_p: float
         return reference.attention(qkv, *sequences, dropout_p)
     if flash.chosen():
         return flash.cross_attention(qkv[:, 0], qkv[:, 1:], sequences, sequences, dropout_p)
-    return _attention(qkv, None, *sequences, *sequences, dropout_p, dropout.draw_seed(qkv.device, dropout_p))
+    seed = dropout.draw_seed(qkv.device, dropout_p)
+    return _attention(qkv, None, *sequences, *sequences, dropout_p, seed, backward_follows(qkv))
 
 
 def cross_attention(q: Tensor, kv: Tensor, queries: Sequences, keys: Sequences, dropout_p: float = 0.0) -> Tensor:
@@ -57,4 +59,5 @@ def cross_attention(q: Tensor, kv: Tensor, queries: Sequences, keys: Sequences, 
         return reference.cross_attention(q, kv, queries, keys, dropout_p)
     if flash.chosen():
         return flash.cross_attention(q, kv, queries, keys, dropout_p)
-    return _attention(q[:, None], kv, *queries, *keys, dropout_p, dropout.draw_seed(q.device, dropout_p))
+    seed = dropout.draw_seed(q.device, dropout_p)
+    return _attention(q[:, None], kv, *queries, *keys, dropout_p, seed, backward_follows(q, kv))
