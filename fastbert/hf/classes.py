@@ -158,4 +158,7 @@ def fuse(model: Model) -> Model:
         raise ValueError(f"the forward of {wrapped[0]} is already wrapped, as Accelerate does: call fuse before that")
     for module in swaps:
         module.__class__ = FUSED_CLASSES[type(module)]
+    for module in model.modules():
+        if getattr(module, "use_kernels", False):
+            module.use_kernels = False  # type: ignore[assignment]
     return model

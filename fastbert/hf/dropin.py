@@ -43,6 +43,12 @@ class DropIn(nn.Module):
         super().post_init()  # type: ignore[misc]
 
     @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
+        """On a GPU, transformers would by default fetch a GELU from the hub and run it."""
+        options.setdefault("use_kernels", "kernel_config" in options)
+        return super().from_pretrained(*arguments, **options)  # type: ignore[misc]
+
+    @classmethod
     def is_custom_code(cls) -> bool:
         """Code from outside transformers would lose its conversions of old checkpoints."""
         return cls not in FUSED_CLASSES.values()

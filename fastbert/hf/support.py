@@ -9,6 +9,7 @@ from torch.nn.modules import module as torch_module
 from transformers.activations import GELUActivation
 from transformers.models.bert import modeling_bert as stock
 
+from fastbert.model.families import family_of
 from fastbert.model.loading import unsupported
 from fastbert_kernels.backend import KERNEL_DTYPES, backend_for
 
@@ -47,7 +48,7 @@ def refuse(condition: object, reason: str) -> None:
 def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
     """`call` holds the arguments that are not None, and `tokens` is its `input_ids` or `inputs_embeds`."""
     config = bert.config
-    if reason := unsupported(config):
+    if reason := unsupported(config, family_of(bert)):
         raise Unsupported(reason)
     for name, value in call.items():
         if name not in INPUTS and name not in OPTIONS and value is not False:
@@ -63,7 +64,7 @@ def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
         refuse((positions.diff() != 1).any(), "its position_ids jump, and it has no attention_mask")
     refuse(torch._C._are_functorch_transforms_active(), "it is inside a torch.func transform")
     refuse(tokens.is_cuda and torch.cuda.is_current_stream_capturing(), "a CUDA graph is being captured")
-    refuse(backend_for(tokens.device) == "triton" and bert.dtype not in KERNEL_DTYPES, "its dtype has no kernels")
+    refuse(backend_for(tokens.device) == "triton" and _dtype(bert) not in KERNEL_DTYPES, "its dtype has no kernels")
     for module in (bert.encoder, bert.pooler):
         if module is not None:
             check_known(module)
@@ -71,6 +72,11 @@ def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
     _fetches_weights(
         "every module", *shared, torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
     )
+
+
+def _dtype(bert: Any) -> torch.dtype:
+    """transformers asks `parameters()`, and a replica of nn.DataParallel has none."""
+    return next(module.weight.dtype for module in bert.modules() if hasattr(module, "weight"))
 
 
 def _fetches_weights(owner: str, *hooks: Mapping[int, Any]) -> bool:
@@ -117,12 +123,12 @@ def _is_plain(leaf: nn.Module, kind: type) -> bool:
         return False
     if kind is nn.Dropout:
         return True
-    weights = leaf._parameters
+    weights = leaf._parameters or vars(leaf)
     if kind is nn.Embedding:
         usual = not (leaf.sparse or leaf.scale_grad_by_freq or leaf.max_norm)
     else:
-        usual = type(weights.get("bias")) is nn.Parameter
-    return usual and type(weights.get("weight")) is nn.Parameter
+        usual = type(weights.get("bias")) in (nn.Parameter, Tensor)
+    return usual and type(weights.get("weight")) in (nn.Parameter, Tensor)
 
 
 def is_stock(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 import fastbert
+from fastbert.model.families import FAMILIES
 from tests import DEVICE
 
 CLASSES = [name for name in fastbert.__all__ if name.startswith("Bert")]
@@ -19,18 +20,27 @@ MASKS = {
 LABELS = ("labels", "next_sentence_label", "start_positions", "end_positions")
 
 
-def config(**changes):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
-    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return transformers.BertConfig(**{"vocab_size": 50, "max_position_embeddings": 16, **sizes, **rates, **changes})
+def config(name="Bert", **changes):
+    """Of the family whose name begins `name`. ELECTRA has its projection, and ERNIE its table of tasks."""
+    family = next(family for family in FAMILIES.values() if name.startswith(family.name))
+    sizes = {"hidden_size": 32, family.inner_width: 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    own = {"Electra": {"embedding_size": 16}, "Ernie": {"use_task_id": True}}.get(family.name, {})
+    settings = {"vocab_size": 50, "max_position_embeddings": 16, **sizes, **dict.fromkeys(family.dropouts, 0.0), **own}
+    return getattr(transformers, f"{family.name}Config")(**settings | changes)
+
+
+def stock_model(name, **changes):
+    """In training mode. Biases and norms are off their starting values."""
+    stock = getattr(transformers, name)(config(name, **changes))
+    for parameter in stock.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.15
+    return stock.to(DEVICE)
 
 
 def pair(name="BertForSequenceClassification", **changes):
-    """transformers' model and a fused copy, in training mode. Biases and norms are off their starting values."""
-    stock = getattr(transformers, name)(config(**changes))
-    for parameter in stock.parameters():
-        parameter.data += torch.randn_like(parameter) * 0.15
-    return stock.to(DEVICE), fastbert.fuse(copy.deepcopy(stock))
+    """transformers' model and a fused copy."""
+    stock = stock_model(name, **changes)
+    return stock, fastbert.fuse(copy.deepcopy(stock))
 
 
 def batch(name="BertForSequenceClassification", mask="right"):

@@ -10,18 +10,19 @@ pytestmark = pytest.mark.usefixtures("guarded")
 SIZES = (20, 9, 2)
 
 
-def problem(tokens, width):
-    ids = [torch.randint(size, (tokens,), device=DEVICE) for size in SIZES]
-    return ids, [*(randn(size, width) for size in SIZES), randn(width), randn(width)]
+def problem(tokens, width, tables=3):
+    ids = [torch.randint(size, (tokens,), device=DEVICE) for size in SIZES[:tables]]
+    return ids, [*(randn(size, width) for size in SIZES[:tables]), randn(width), randn(width)]
 
 
-@pytest.mark.parametrize(("tokens", "width", "rate"), [(300, 40, 0.1), (11, 300, 0.0)])
-def test_matches_pytorch(dtype, tokens, width, rate):
+@pytest.mark.parametrize(("tokens", "width", "rate", "tables"), [(300, 40, 0.1, 3), (11, 300, 0.0, 2)])
+def test_matches_pytorch(dtype, tokens, width, rate, tables):
     """At 300 tokens a segment's run of lookups spans whole chunks; at 11 some rows are never looked up."""
-    (ids, inputs), keep = problem(tokens, width), mask(rate, tokens, width)
+    (ids, inputs), keep = problem(tokens, width, tables), mask(rate, tokens, width)
+    options = {"padding_idx": int(ids[0][0]), "position_padding_idx": int(ids[1][1]), "dropout_p": rate}
     assert_as_exact_as_pytorch(
-        lambda *x: embed_layer_norm(ids, x[:3], *x[3:], padding_idx=0, dropout_p=rate),
-        lambda *x: reference.embed_layer_norm(ids, x[:3], *x[3:], padding_idx=0, dropout_p=rate, keep=keep),
+        lambda *x: embed_layer_norm(ids, x[:-2], *x[-2:], **options),
+        lambda *x: reference.embed_layer_norm(ids, x[:-2], *x[-2:], **options, keep=keep),
         inputs,
         dtype,
     )

@@ -1,6 +1,6 @@
-"""The sum of three embeddings with its norm and dropout, and a gradient of the tables that needs no atomics.
+"""The sum of the embeddings with its norm and dropout, and a gradient of the tables that needs no atomics.
 
-Each lookup gets a key: its row in the three tables laid end to end. With the keys sorted, a table row's
+Each lookup gets a key: its row in the tables laid end to end. With the keys sorted, a table row's
 gradient is the sum over one run of them. Whole chunks of a run are summed first, in parallel, so that a row
 looked up by every second token is no long chain of work for one program.
 """
@@ -18,17 +18,18 @@ def _look_up(Table, Ids, Keys, rows, live, size, first_key, frozen, WIDTH: tl.co
     return tl.where(valid[:, None], load_rows(Table, ids, live & valid, WIDTH, COLUMNS), float("nan"))
 
 
-@triton.jit(do_not_specialize=["count", "words", "positions", "types", "padding_id", "threshold"])
+@triton.jit(do_not_specialize=["count", "words", "positions", "types", "padding_id", "padding_position", "threshold"])
 def embedding_forward_kernel(
     Words, Positions, Types, WordIds, PositionIds, TypeIds, Weight, Bias, Out, Normalized, InverseStd, Keys,
-    count, words, positions, types, padding_id, eps, Seed, threshold, keep_scale,
+    count, words, positions, types, padding_id, padding_position, eps, Seed, threshold, keep_scale,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < count
     x = _look_up(Words, WordIds, Keys, rows, live, words, 0, padding_id, WIDTH, COLUMNS)
-    x += _look_up(Types, TypeIds, Keys + count, rows, live, types, words + positions, -1, WIDTH, COLUMNS)
-    x += _look_up(Positions, PositionIds, Keys + count + count, rows, live, positions, words, -1, WIDTH, COLUMNS)
+    if TypeIds is not None:
+        x += _look_up(Types, TypeIds, Keys + count + count, rows, live, types, words + positions, -1, WIDTH, COLUMNS)
+    x += _look_up(Positions, PositionIds, Keys + count, rows, live, positions, words, padding_position, WIDTH, COLUMNS)
     out = normalize(x, rows, live, Weight, Bias, Normalized, InverseStd, eps, WIDTH)
     store_rows(Out, rows, live, drop(out, rows, Seed, threshold, keep_scale), WIDTH)
 

@@ -1,0 +1,44 @@
+"""Every private name of transformers that fastbert uses. Where one is gone, the answer here is the safe one."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+CAPTURING = "transformers.utils.output_capturing"
+"""The module of the hooks that collect hidden states and attentions. Other hooks mean transformers' own code."""
+
+
+def attention_name(config: Any) -> str | None:
+    """Which attention function the model would call. None is no known one, and so means transformers' own code."""
+    return getattr(config, "_attn_implementation", None)
+
+
+def recompute_function(layer: nn.Module) -> Callable[..., Any] | None:
+    """The form of checkpointing that the user asked transformers for, if any."""
+    return vars(layer).get("_gradient_checkpointing_func")
+
+
+def is_hub_kernel(module: nn.Module) -> bool:
+    """Whether the module's `forward` was swapped for the same function from the hub."""
+    return "_kernel_repo" in vars(module)
+
+
+def allow_capturing(subclass: type, stock: type) -> None:
+    """Let `subclass` give attentions and hidden states. Constructors see to that, and a swap of classes calls none."""
+    try:
+        dict.__setitem__(import_module(CAPTURING)._CAN_RECORD_REGISTRY, str(subclass), stock._can_record_outputs)  # type: ignore[attr-defined]
+    except (ImportError, AttributeError, TypeError):
+        # `check_captured` speaks up if that has an effect.
+        return
+
+
+def check_captured(asked: dict[str, Any], output: Any) -> None:
+    """transformers drops in silence what it was asked to capture for a class that it does not know."""
+    for name in ("hidden_states", "attentions"):
+        if asked.get(f"output_{name}") and output.get(name) is None:
+            raise RuntimeError(
+                f"this version of transformers gives no {name} for a model that fastbert.fuse has changed: "
+                "upgrade fastbert, or use transformers' own class for this call"
+            )
