@@ -11,6 +11,7 @@ Format = Literal[
 ]
 
 SHORTEST_ROW = 8
+DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": ""}
 
 
 @dataclass(kw_only=True)
@@ -33,22 +34,40 @@ class ExampleSettings:
 
 
 @dataclass(kw_only=True)
-class ReadSettings:
+class TableSettings:
+    header: bool | None = None
+    """Whether a CSV or TSV file has a row of column names. Needed only where the file leaves it in doubt."""
+    delimiter: str | None = None
+    """What divides its cells: tab, comma, semicolon, bar, any one character, or none for one text a row."""
+    quoted: bool | None = None
+    """Whether double quotes enclose cells, as spreadsheets write them. With false they are part of the text."""
+    encoding: str = "utf-8"
+    """The encoding of files that have no byte-order mark, such as gbk, big5 or cp1252."""
+
+    def __post_init__(self) -> None:
+        mark = self.delimiter
+        require(
+            mark is None or mark in DELIMITERS or (len(mark) == 1 and mark not in '"\r\n'),
+            f"--delimiter must be tab, comma, semicolon, bar, none or one character, not {mark!r}",
+        )
+        try:
+            "".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding {self.encoding} is unknown: try gbk, big5 or cp1252") from None
+
+
+@dataclass(kw_only=True)
+class ReadSettings(TableSettings):
     format: Format = "auto"
     """How the files are laid out. `text` has a sentence or a paragraph a line; `wrapped` is hard-wrapped."""
     documents: Literal["auto", "file", "paragraph"] | int = "auto"
     """What one document is: what the format says, a file, a paragraph (line), or this many paragraphs."""
     column: str = "text"
     """The column or key that holds the text in tables and JSON, in any letter case."""
-    encoding: str = "utf-8"
-    """The encoding of files that have no byte-order mark, such as gbk, big5 or cp1252."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(isinstance(self.documents, str) or self.documents > 0, "--documents must be at least 1")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise InputError(f"--encoding {self.encoding} is unknown: try gbk, big5 or cp1252") from None
 
 
 @dataclass(kw_only=True)

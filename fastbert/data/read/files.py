@@ -1,19 +1,20 @@
 """Finds the user's files and opens them as text."""
 
-import bz2
 import codecs
 import glob
-import gzip
 import io
-import lzma
 import os
-import zlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+from xopen import xopen
 
 from fastbert.errors import InputError, first_line, require
+from fastbert.files import user_path
 
 LONGEST_LINE = 20_000_000
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
@@ -25,30 +26,28 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 ENCODING_ADVICE = "name its encoding with --encoding (such as gbk, big5 or cp1252), or leave it out"
+DECOMPRESSORS = (".gz", ".bz2", ".xz", ".zst")
+SAMPLE_ROWS = 200
+# `datasets` writes these beside its data. The caches hold other versions of the same rows.
+DATASETS_FILE = re.compile(r"state\.json|dataset_(dict|info)\.json|cache-.*\.arrow")
+DECOMPRESSOR_MODULE = re.compile("zlib|zstd|lzma|isal|igzip")
+T = TypeVar("T")
 
 
-def open_zstandard(path: Path) -> io.BufferedReader:
-    import pyarrow
-
-    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
-
-
-DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": open_zstandard,
-}
+def matches(pattern: str) -> list[Path]:
+    """The file or folder of that name, or else what it matches as a glob."""
+    path = user_path(pattern)
+    found = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)), key=str)
+    require(pattern and found, f"{pattern}: no such file or folder")
+    return found
 
 
 def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
     """Each file that the names, folders and globs cover, once, in a fixed order. Nothing from `output`."""
     found: dict[Path, Path] = {}
     output = output.resolve()
-    for pattern in map(os.path.expanduser, patterns):
-        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        require(matches, f"{pattern}: no such file or folder")
-        files = {file.resolve(): file for match in matches for file in files_under(Path(match))}
+    for pattern in patterns:
+        files = {file.resolve(): file for match in matches(pattern) for file in files_under(match)}
         files = {real: file for real, file in files.items() if not real.is_relative_to(output)}
         require(files, f"{pattern} holds no files outside the --output folder")
         found |= files
@@ -60,8 +59,9 @@ def files_under(path: Path) -> Iterator[Path]:
         require(path.is_file(), f"{path} is not a regular file: save the text to one first")
         yield path
         return
+    saved_by_datasets = (path / "dataset_info.json").is_file() or (path / "dataset_dict.json").is_file()
     for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
+        if not child.name.startswith(".") and not (saved_by_datasets and DATASETS_FILE.fullmatch(child.name)):
             yield from files_under(child)
 
 
@@ -74,13 +74,25 @@ def extension(path: Path) -> str:
     return Path(path.stem if is_compressed(path) else path).suffix.lower()
 
 
+def take_sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
+    """The first items: fewer of them, if they are huge."""
+    sample, total = [], 0
+    for item in islice(items, SAMPLE_ROWS):
+        sample.append(item)
+        if (total := total + size(item)) > LONGEST_LINE:
+            break
+    return sample
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    decompress = DECOMPRESSORS.get(path.suffix.lower())
     try:
-        with decompress(path) if decompress else path.open("rb") as stream:
+        with xopen(path, "rb", threads=0) as stream:
             yield stream
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except Exception as error:
+        # Each decompressor has an error class of its own.
+        if not isinstance(error, OSError | EOFError) and not DECOMPRESSOR_MODULE.search(type(error).__module__):
+            raise
         raise InputError(f"cannot read {path}: {first_line(error)}") from error
 
 

@@ -1,0 +1,178 @@
+"""Splits CSV and TSV files into cells. Where two delimiters or both kinds of quoting fit a file, it asks."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fastbert.data.read.files import LONGEST_LINE, extension, read_lines, take_sample
+from fastbert.data.read.header import HEADER_WITHIN_ROWS, Names, usual_width
+from fastbert.data.settings import DELIMITERS, TableSettings
+from fastbert.errors import InputError
+
+MARKS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma"}
+# Punctuation, as opposed to a delimiter: before a space, inside a number, or between words of an unspaced script.
+PUNCTUATION = re.compile(r"[,;|] |(?<=\d),(?=\d{3}(?!\d))|(?<=[\u0e00-\uffff])[,;](?=[\u0e00-\uffff])")
+DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
+# The csv module needs a delimiter even for one column. No text holds this noncharacter.
+NO_DELIMITER = "\U0010ffff"
+
+
+class Cells(NamedTuple):
+    line: int
+    cells: list[str]
+    """Empty for a blank line."""
+
+
+def _reader(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[list[str]]:
+    csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter or NO_DELIMITER, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+
+
+def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str], list[str] | None]]:
+    """For each row: its line's number, its lines, and its cells, or None if its quotes are broken."""
+    taken: list[str] = []
+    rows = _reader((taken.append(line) or line for line in lines), delimiter, quoted)  # type: ignore[func-returns-value]
+    number = 1
+    while True:
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = None
+        yield number, taken.copy(), cells
+        number += len(taken)
+        taken.clear()
+
+
+def _sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    """The rows that are not empty, under the quoting that makes them the more even."""
+    readings = [
+        [cells or [] for _, _, cells in _parse(lines, delimiter, quoted) if cells is None or any(map(str.strip, cells))]
+        for quoted in (True, False)
+    ]
+    return max(readings, key=lambda rows: _evenness(rows) if all(rows[:-1]) and any(rows) else _evenness(rows) / 2)
+
+
+def _evenness(rows: list[list[str]]) -> float:
+    width = usual_width(rows)
+    return sum(len(row) == width for row in rows) / max(len(rows), 1)
+
+
+def _find_delimiter(path: Path, lines: list[str], names: Names, fewest_columns: int, header: bool | None) -> str:
+    readings = {mark: _sample_rows(lines, mark) for mark in MARKS}
+    # Names at the top settle it.
+    if header is not False:
+        for number in range(HEADER_WITHIN_ROWS):
+            heads = {mark: rows[number] for mark, rows in readings.items() if rows[number:]}
+            scores = {mark: names.score(cells) for mark, cells in heads.items() if len(cells) > 1}
+            best = max(scores, key=scores.__getitem__, default="")
+            if best and scores[best] > (number > 0):
+                return best
+        top = [rows[0] for rows in readings.values() if rows]
+        lone = top and all(len(cells) == 1 for cells in top)
+        if lone and fewest_columns == 1 and names.score(top[0]):
+            return ""
+    common = [mark for mark, rows in readings.items() if 2 * sum(len(row) > 1 for row in rows) > len(rows)]
+    tight = [mark for mark in common if _is_tight(mark, lines)]
+    if "\t" in tight and extension(path) != ".csv":
+        return "\t"
+    if {";", ","} <= set(tight) and not _is_tight(",", [DECIMAL_COMMA.sub("", line) for line in lines]):
+        tight.remove(",")
+    found = tight or [mark for mark in common if fewest_columns > 1 or _evenness(readings[mark]) > 0.5]
+    found = [mark for mark in found if _evenness(readings[mark]) > 0.9] or found
+    if len(found) > 1:
+        options = " or ".join(f"--delimiter {MARKS[mark]}" for mark in found)
+        raise InputError(f"{path} can be divided into columns in several ways: give {options}")
+    if not found or (header and not tight and len(readings[found[0]][0]) == fewest_columns == 1):
+        return ""
+    if not tight and fewest_columns == 1:
+        mark = MARKS[found[0]]
+        raise InputError(
+            f"{path}: its {mark}s may divide columns or be part of the texts: "
+            f"give --delimiter {mark}, or --delimiter none for one text a line"
+        )
+    return found[0]
+
+
+def _is_tight(mark: str, lines: list[str]) -> bool:
+    """Whether most rows have it where punctuation would not stand."""
+    rows = _sample_rows([PUNCTUATION.sub(" ", line.rstrip(" \n")) + "\n" for line in lines], mark)
+    return 2 * sum(len(row) > 1 for row in rows) > len(rows)
+
+
+def _quote_signs(lines: Iterable[str], delimiter: str, width: int) -> Iterator[tuple[str, int]]:
+    """What each row with a quote in it says about the file's quoting, and its line."""
+    for number, taken, cells in _parse(lines, delimiter, quoted=True):
+        if '"' not in taken[0]:
+            continue
+        pieces = [line.rstrip("\n").split(delimiter or NO_DELIMITER) for line in taken if line.strip()]
+        fits_bare = all(len(row) == width for row in pieces)
+        if cells is None or (fits_bare and len(cells) != width):
+            yield ("only bare" if fits_bare or delimiter == "\t" else "broken"), number
+        elif not fits_bare and len(cells) == width:
+            yield "only quoted", number
+        else:
+            text = "".join(taken)
+            inner = [cell for cell in cells if '"' in cell]
+            if any('"{}"'.format(cell.replace('"', '""')) not in text for cell in inner):
+                yield "like bare", number  # Whatever quotes its cells would have quoted this one.
+            else:
+                yield ("like quoted" if inner else "either"), number
+            if len(taken) > 1:
+                yield "joins lines", number
+
+
+def _is_quoted(path: Path, encoding: str, delimiter: str, width: int, note: Callable[[str, int], None]) -> bool:
+    """Spreadsheets quote cells, and many data sets leave quotes bare. One row may tell, so the whole file is read."""
+    standard = delimiter != "\t" and (bool(delimiter) or extension(path) == ".csv")
+    signs: Counter[str] = Counter()
+    first: dict[str, int] = {}
+    for sign, line in _quote_signs(read_lines(path, encoding), delimiter, width):
+        if standard and sign in ("only quoted", "broken"):
+            return True
+        signs[sign] += 1
+        first.setdefault(sign, line)
+    for_quoted, for_bare = signs["only quoted"] + signs["like quoted"], signs["only bare"] + signs["like bare"]
+    if signs["only bare"]:
+        # If the file is mostly quoted, reading it so names the broken line.
+        return for_bare <= 4 * for_quoted
+    if signs["only quoted"] or (for_quoted and not for_bare):
+        return True
+    if signs["joins lines"] and not (standard and width == 1 and not for_bare):
+        if for_bare and not for_quoted and not standard:
+            return False
+        raise InputError(
+            f"{path}, line {first['joins lines']}: a quote may open a cell of several lines, or be part of the text: "
+            "give --quoted true or --quoted false"
+        )
+    if standard or not signs:
+        return True
+    if for_bare > for_quoted:
+        return False
+    note("files with quotes round cells, which were dropped (--quoted false keeps them)", min(first.values()))
+    return True
+
+
+def read_cells(
+    path: Path, settings: TableSettings, names: Names, fewest_columns: int, note: Callable[[str, int], None]
+) -> Iterator[Cells]:
+    lines = take_sample(filter(str.strip, read_lines(path, settings.encoding)), len)
+    if settings.delimiter is None:
+        delimiter = _find_delimiter(path, lines, names, fewest_columns, settings.header)
+    else:
+        delimiter = DELIMITERS.get(settings.delimiter, settings.delimiter)
+    quoted = settings.quoted
+    if quoted is None:
+        quoted = _is_quoted(path, settings.encoding, delimiter, usual_width(_sample_rows(lines, delimiter)), note)
+    for number, taken, cells in _parse(read_lines(path, settings.encoding), delimiter, quoted):
+        if cells is None:
+            raise InputError(
+                f"{path}, line {number}: its quotes do not pair up: mend them, or give --quoted false if they are text"
+            )
+        blank = not taken[0].strip() and len(cells) < 2
+        yield Cells(number, [] if blank else [cell.strip() for cell in cells])
