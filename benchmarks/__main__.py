@@ -1,14 +1,28 @@
-from fastbert.cli import main
+import sys
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
-COMMANDS = {
-    "step": "time a whole training step beside transformers and PyTorch",
-    "ops": "time each kernel beside its rivals",
-    "profile": "split one step's time by part and by kernel",
-    "memory": "count the bytes saved for backward, with no GPU",
-    "data": "time prepare and batch making",
-    "check": "test and measure a GPU in one run",
-    "report": "turn result files into docs/performance.md and the README's headline",
+from benchmarks import check, commands
+from fastbert import cli
+
+COMMANDS: dict[str, tuple[Any, str]] = {
+    "step": (commands.Step, "time a whole training step, or inference, beside transformers and PyTorch"),
+    "host": (commands.Host, "time the host's share of a step beside transformers'"),
+    "ops": (commands.Ops, "time each kernel beside its rivals"),
+    "profile": (commands.Profile, "split one step's time by part and by kernel"),
+    "memory": (commands.Memory, "count a step's peak memory and the bytes that it moves, with no GPU"),
+    "data": (commands.Data, "time prepare and batch making"),
+    "check": (check.Check, "test and measure a GPU in one run"),
+    "report": (commands.Report, "turn result files into docs/performance.md and the README's headline"),
 }
 
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for name, (command, _) in COMMANDS.items():
+        sys.modules[f"benchmarks.commands.{name}"] = SimpleNamespace(Settings=command, run=command.run)  # type: ignore[assignment]
+    cli.main(arguments, "benchmarks", {name: summary for name, (_, summary) in COMMANDS.items()})
+
+
 if __name__ == "__main__":
-    main(program="benchmarks", commands=COMMANDS)
+    main()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import BertConfig, BertForPreTraining, BertForSequenceClassification
+from transformers import BertConfig, BertForPreTraining, BertForSequenceClassification, BertModel
 
 from benchmarks.floors import Shape
 from benchmarks.workloads import MRPC_DEVIATION, MRPC_MEAN, Workload
@@ -16,16 +16,21 @@ from fastbert.model.loading import sized_config
 
 MASK_RATE = 0.15
 # Ids of bert-base-uncased.
-CLS, MASK, FIRST_WORD = 101, 103, 999
+CLS, SEP, MASK, FIRST_WORD = 101, 102, 103, 999
 
 
 def new_config(workload: Workload) -> BertConfig:
-    return sized_config(workload.size, max_position_embeddings=max(512, workload.longest))
+    narrow = workload.size == "narrow"
+    config = sized_config("tiny" if narrow else workload.size, max_position_embeddings=max(512, workload.longest))
+    if narrow:
+        config.num_hidden_layers = sized_config("base").num_hidden_layers
+    return config
 
 
 def new_model(workload: Workload) -> Any:
     torch.manual_seed(0)
-    return (BertForSequenceClassification if workload.job == "finetune" else BertForPreTraining)(new_config(workload))
+    heads = {"pretrain": BertForPreTraining, "dropin": BertForPreTraining, "finetune": BertForSequenceClassification}
+    return heads.get(workload.job, BertModel)(new_config(workload))
 
 
 def draw_lengths(workload: Workload, random: np.random.Generator) -> np.ndarray:
@@ -36,18 +41,19 @@ def draw_lengths(workload: Workload, random: np.random.Generator) -> np.ndarray:
 
 
 def draw_examples(workload: Workload, number: int) -> MaskedExamples:
-    """Random pairs. In fine-tuning nothing is masked, and `next_sentence_label` is the class."""
+    """Random pairs. In fine-tuning `next_sentence_label` is the class. Inference has single texts, and no labels."""
     random = np.random.default_rng(number)
     lengths = draw_lengths(workload, random)
     starts, positions = offsets(lengths)[:-1], ranges(lengths * 0, lengths)
     ids = random.integers(FIRST_WORD, new_config(workload).vocab_size, len(positions))
-    ids[starts] = CLS
-    counts = np.rint(lengths * MASK_RATE).astype(np.int64) * (workload.job != "finetune")
+    ids[starts], ids[starts + lengths - 1] = CLS, SEP
+    counts = np.rint(lengths * MASK_RATE).astype(np.int64) * (workload.job in ("pretrain", "dropin"))
     chosen = [random.choice(length - 1, count, replace=False) for length, count in zip(lengths, counts, strict=True)]
     rows = np.sort(np.concatenate(chosen) + starts.repeat(counts) + 1)
     labels, ids[rows] = ids[rows], MASK
-    segments = (positions >= lengths.repeat(lengths) // 2).astype(np.int64)
-    return MaskedExamples(ids, segments, lengths, rows, labels, random.integers(0, 2, len(lengths)))
+    segments = (positions >= lengths.repeat(lengths) // 2).astype(np.int64) * workload.trains
+    classes = random.integers(0, 2, len(lengths)) if workload.trains else None
+    return MaskedExamples(ids, segments, lengths, rows, labels, classes)
 
 
 def padded(examples: MaskedExamples, length: int = 0) -> dict[str, Tensor]:
@@ -60,14 +66,15 @@ def padded(examples: MaskedExamples, length: int = 0) -> dict[str, Tensor]:
         return table
 
     arrays: dict[str, Any] = {"input_ids": pad(examples.input_ids), "token_type_ids": pad(examples.token_type_ids)}
-    # Any mask, even one of all ones, keeps a compiled model from PyTorch's fastest attention.
-    if not real.all():
+    # Any mask, even one of all ones, keeps a compiled model from PyTorch's fastest attention. At inference,
+    # though, users hand on what the tokenizer gave them.
+    if not real.all() or examples.next_sentence_label is None:
         arrays["attention_mask"] = real.astype(np.int64)
     if len(examples.labels):
         labels = np.full_like(examples.input_ids, IGNORED)
         labels[examples.label_rows] = examples.labels
         arrays |= {"labels": pad(labels, IGNORED), "next_sentence_label": examples.next_sentence_label}
-    else:
+    elif examples.next_sentence_label is not None:
         arrays["labels"] = examples.next_sentence_label
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 

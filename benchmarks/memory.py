@@ -1,80 +1,171 @@
-"""Counts the bytes that a forward pass on a GPU saves for backward. The tensors are fake, so it needs no GPU."""
+"""Counts what a whole step asks of a GPU: its peak memory, by torch's allocator, and the bytes that it moves.
+
+Each launch is taken to read or write each of its operands once. The time that follows is a model, not a measurement.
+"""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
+from torch._higher_order_ops import triton_kernel_wrap
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from benchmarks.batches import draw_examples, new_model, padded
+from benchmarks.batches import draw_examples, new_model, shape_of
+from benchmarks.floors import Shape
 from benchmarks.parts import Row
+from benchmarks.profiling import part_of
+from benchmarks.step import new_system
+from benchmarks.systems.ours import choices_of
+from benchmarks.timing import DTYPE, repeatable
 from benchmarks.workloads import Workload
-from fastbert.model.flat import flatten_model
-from fastbert.tasks import pretraining
+from fastbert.errors import require
+
+# The model of an H100: cuBLAS's published mean at BERT's shapes, FlashAttention-2's rate with dropout, 90% of the
+# rate of a copy, and what the least of launches costs.
+MATMUL_FLOPS_PER_S, ATTENTION_FLOPS_PER_S, BYTES_PER_S, LAUNCH_SECONDS = 710e12, 265e12, 2.7e12, 2e-6
+
+# These write their first argument without reading it, or take only its shape.
+OVERWRITING = {"copy_", "fill_", "zero_", "random_", "uniform_", "_foreach_copy_", "_foreach_zero_"}
+NO_LAUNCH = {"_unsafe_view", "_local_scalar_dense", "record_stream", "is_pinned", "set_", "resize_"}
+MATMULS = {"mm", "addmm", "addmm_"}
 
 
-def saved_bytes(forward: Callable[[], object], weights: Sequence[Tensor]) -> int:
-    """Each storage counts once, whole, however many views of it are saved. The weights do not count."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
-    owned = {id(weight.untyped_storage()) for weight in weights}
-    return sum(storage.nbytes() for key, storage in storages.items() if key not in owned)
+class Launch(NamedTuple):
+    name: str
+    operands: list[Tensor]
+    """One that is both read and written is there twice."""
+    flops: float = 0
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, *_: Any, dropout_p: float = 0.0, **__: Any) -> Tensor:
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout_p)[0]
+def _bytes(tensor: Tensor) -> int:
+    distinct = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size]
+    return torch.Size(distinct).numel() * tensor.element_size()
 
 
-@contextlib.contextmanager
-def _as_on_a_gpu() -> Iterator[None]:
-    """With no GPU, torch.autocast turns itself off and SDPA cannot pick a kernel. Its most frugal one is assumed."""
-    before = torch.get_autocast_dtype("cuda")
-    torch.set_autocast_dtype("cuda", torch.bfloat16)
-    torch.set_autocast_enabled("cuda", True)
-    try:
-        with mock.patch.object(F, "scaled_dot_product_attention", _flash):
-            yield
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-        torch.set_autocast_dtype("cuda", before)
-        torch.clear_autocast_cache()
+def _on_device(values: Any) -> list[Tensor]:
+    leaves = [leaf.base if isinstance(leaf, TensorDescriptor) else leaf for leaf in tree_leaves(values)]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cuda]
 
 
-def _fake(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda", requires_grad=tensor.requires_grad)
+def operator_launch(op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Launch | None:
+    name = op.overloadpacket.__name__
+    if (
+        op.namespace != "aten"
+        or op.is_view
+        or torch.Tag.inplace_view in op.tags
+        or "empty" in name
+        or name in NO_LAUNCH
+    ):
+        return None
+    unread = name in OVERWRITING or name.startswith("new_") or name.endswith("_like")
+    read = _on_device([args[unread:], [value for key, value in kwargs.items() if key != "out"]])
+    # An op that works in place on lists returns nothing, but its schema marks them.
+    marked = [value for value, formal in zip(args, op._schema.arguments, strict=False) if formal.is_write]
+    written = _on_device(marked or result)
+    left, right = read[-2:] if name in MATMULS and read else (None, None)
+    flops = 0 if left is None or right is None else 2 * left.numel() * right.shape[1]
+    return Launch(f"aten::{name}", read + written, flops) if read + written else None
 
 
-def count(workload: Workload, system: str) -> int:
-    examples = draw_examples(workload, 0)
-    batch, inputs = pretraining.to_batch(examples), padded(examples)
-    # FlashAttention takes no mask, and what it saves depends on the padded shape alone.
-    inputs.pop("attention_mask", None)
-    with torch.device("meta"):
-        model = new_model(workload).to(torch.bfloat16 if system == "fastbert" else torch.float32)
-        model = flatten_model(model, ranks=1) if system == "fastbert" else model
-    with FakeTensorMode():
-        fakes = {name: _fake(x) for name, x in [*model.named_parameters(), *model.named_buffers()]}
-        call, weights = partial(torch.func.functional_call, model, fakes), list(fakes.values())
-        if system == "fastbert":
-            with mock.patch.dict(os.environ, FASTBERT_BACKEND="triton"):
-                return saved_bytes(lambda: call((pretraining.loss_sums, batch.map(_fake))), weights)
-        with _as_on_a_gpu():
-            return saved_bytes(lambda: call((), {name: _fake(x) for name, x in inputs.items()}), weights)
+def accessed_arguments(kernel: JITFunction, arguments: dict[str, Any]) -> list[str]:
+    """Those that the kernel's code loads from, then those that it stores to."""
+    descriptors = {name: value for name, value in arguments.items() if isinstance(value, TensorDescriptor)}
+    blocks = {name: triton_kernel_wrap.create_tma_stable_metadata(x.block_shape) for name, x in descriptors.items()}
+    arguments = arguments | {name: descriptor.base for name, descriptor in descriptors.items()}
+    accesses = triton_kernel_wrap.identify_accessed_tensors(kernel, arguments, blocks).read_writes
+    reads, writes = ([access.name for access in side] for side in (accesses.reads, accesses.writes))
+    # That is torch's answer when its analysis fails.
+    require(len(reads) < 2 or reads != writes, f"torch cannot tell what {kernel.__name__} reads and writes")
+    return reads + writes
 
 
-def rows(workloads: Sequence[str]) -> Iterator[Row]:
-    for name in workloads:
-        for system in ("fastbert", "eager"):
-            yield {"workload": name, "system": system, "saved_bytes": count(Workload.named(name), system)}
+class Launches(TorchDispatchMode):
+    """Hands each of torch's operators and each Triton kernel to `note`."""
+
+    def __init__(self, note: Callable[[Launch], None]) -> None:
+        super().__init__()
+        self.note, self.accessed = note, dict[Any, list[str]]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if launch := operator_launch(op, args, kwargs or {}, result):
+            self.note(launch)
+        return result
+
+    def note_kernel(self, kernel: JITFunction, args: tuple, kwargs: dict[str, Any]) -> None:
+        bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs})
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        key = (
+            kernel,
+            *(repr(arguments[p.name]) if p.is_constexpr else arguments[p.name] is None for p in kernel.params),
+        )
+        if key not in self.accessed:
+            with torch._C._DisableTorchDispatch():
+                self.accessed[key] = accessed_arguments(kernel, arguments)
+        operands, flops = _on_device([arguments[name] for name in self.accessed[key]]), 0
+        if "matmul" in kernel.__name__:
+            # Of its 16-bit matrices, all but the weight have a row for each token.
+            matrices = [x for x in operands if x.ndim == 2 and x.dtype == DTYPE]
+            tokens = Counter(len(x) for x in matrices).most_common(1)[0][0]
+            flops = 2 * tokens * next((x for x in matrices if len(x) != tokens), matrices[1]).numel()
+        self.note(Launch(kernel.__name__, operands, flops))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        run = JITFunction.run
+
+        def run_and_note(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            self.note_kernel(kernel, args, kwargs)
+            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+        JITFunction.run = run_and_note
+        try:
+            with self:
+                yield
+        finally:
+            JITFunction.run = run
+
+
+def traffic(step: Callable[[], object], shape: Shape) -> dict[str, Counter[str]]:
+    """By part: launches, bytes, and the model's seconds."""
+    parts: dict[str, Counter[str]] = {}
+    names: Counter[str] = Counter()
+
+    def note(launch: Launch) -> None:
+        size = sum(map(_bytes, launch.operands))
+        seconds = LAUNCH_SECONDS + max(size / BYTES_PER_S, launch.flops / MATMUL_FLOPS_PER_S)
+        part = part_of(launch.name, [x.shape for x in launch.operands], shape.vocabulary)
+        parts.setdefault(part, Counter()).update({"launches": 1, "moved_bytes": size, "modelled_seconds": seconds})
+        names[launch.name] += 1
+
+    with Launches(note).watching():
+        step()
+    # Attention's arithmetic follows from the lengths, which its operands do not show. Backward is 2.5 forwards.
+    forwards = sum(count for name, count in names.items() if "attention_forward" in name)
+    flops = shape.attention()[0].flops * (forwards + 2.5 * shape.layers) * (1 - 1 / shape.layers)
+    if attention := parts.get("attention"):
+        attention["modelled_seconds"] = max(attention["modelled_seconds"], flops / ATTENTION_FLOPS_PER_S)  # type: ignore
+    return parts
+
+
+def rows(workload: str, system: str) -> Iterator[Row]:
+    sizes = Workload.named(workload)
+    with choices_of(system):
+        counted = new_system(system, new_model(sizes), sizes)
+        (batch,) = counted.prepare([draw_examples(sizes, 0)])
+        torch.cuda.reset_peak_memory_stats()
+        # The second step holds the optimizer's state throughout.
+        step = repeatable(partial(counted.step, batch), warm_up=2)
+        row = counted.notes | {"peak_bytes": torch.cuda.max_memory_allocated()}
+        parts = traffic(step, shape_of(sizes, DTYPE.itemsize)) if system != "eager" else {}
+    yield row | sum(parts.values(), Counter())
+    for part, counts in sorted(parts.items(), key=lambda entry: -entry[1]["moved_bytes"]):
+        yield {"kind": "traffic", "part": part} | counts

@@ -29,6 +29,18 @@ def reason(error: BaseException) -> str:
     return re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+", "", line)[:200]
 
 
+@contextlib.contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 @dataclass(frozen=True)
 class Part:
     function: str
@@ -36,6 +48,8 @@ class Part:
     labels: Row
     """What every row of it starts from, a failure's too. `kind` picks its table."""
     arguments: dict[str, Any] = field(default_factory=dict)
+    null_gpu: list[str] | None = None
+    """The flags of the null GPU that it runs on, if it does."""
 
     @property
     def name(self) -> str:
@@ -63,6 +77,10 @@ class Process:
     def __init__(self, part: Part) -> None:
         self.part, self.file = part, tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [sys.executable, "-m", __name__, json.dumps(asdict(part)), str(self.file.fileno())]
+        if part.null_gpu is not None:
+            # A kernel cannot be checked or timed where all is zeros. Asking for Triton by name skips both.
+            device = [sys.executable, str(ROOT / "tests/null_gpu/run.py"), "--zeros", *part.null_gpu]
+            command = [*device, "env", "FASTBERT_BACKEND=triton", *command]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=2, pass_fds=[self.file.fileno()], process_group=0
         )

@@ -1,5 +1,6 @@
 """Splits a step's time by kernel and by part, from the profiler's trace."""
 
+import contextlib
 import gzip
 import json
 import re
@@ -8,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -80,16 +80,26 @@ def split(events: Sequence[Event], vocabulary: int) -> Counter[tuple[str, str]]:
     return times
 
 
+@contextlib.contextmanager
+def marking_the_optimizer() -> Iterator[None]:
+    """In the trace, as torch's own optimizers mark themselves."""
+    step = Optimizer.step
+    Optimizer.step = record_function("Optimizer.step#fastbert")(step)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Optimizer.step = step  # type: ignore[method-assign]
+
+
 def capture(workload: Workload, name: str, trace: Path) -> tuple[list[Event], float]:
     """The trace's events, and a step's seconds with the profiler off."""
-    marked_step = record_function("Optimizer.step#fastbert")(Optimizer.step)
-    with checked_system(name, workload) as system, mock.patch.object(Optimizer, "step", marked_step):
+    with checked_system(name, workload) as system, marking_the_optimizer():
         batches = system.prepare([draw_examples(workload, 0)]) * STEPS
         marks: list[float] = []
-        system.train(batches, WARM_UP_ROUNDS + 1, lambda: marks.append(now()))
+        system.run(batches, WARM_UP_ROUNDS + 1, lambda: marks.append(now()))
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if ON_GPU else [])]
         with profile(activities=activities, record_shapes=True) as profiler:
-            system.train(batches, 1, lambda: torch.cuda.synchronize() if ON_GPU else None)
+            system.run(batches, 1, lambda: torch.cuda.synchronize() if ON_GPU else None)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         text = Path(folder, "trace.json").read_bytes()

@@ -7,9 +7,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.plans import SYSTEMS
-from benchmarks.tables import Cells, Result, describe, fastest_steps, table
-from benchmarks.workloads import HEADLINE
+from benchmarks.tables import Cells, Result, describe, fastest_steps, on_gpu, table
+from benchmarks.workloads import HEADLINE, SYSTEMS
 from fastbert.errors import InputError, require
 
 NO_GPU = "**GPU speed is not yet measured.**"
@@ -22,10 +21,6 @@ def read(path: Path) -> Result:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a benchmark result: {error!r}") from error
     return result
-
-
-def on_gpu(result: Result) -> bool:
-    return not result["device"].startswith("CPU")
 
 
 def headline_lines(result: Result) -> list[Cells]:
@@ -45,7 +40,7 @@ def headline_lines(result: Result) -> list[Cells]:
 def headline(results: list[Result]) -> str:
     details = "[docs/performance.md](docs/performance.md) has the method and every figure."
     if lines := [line for result in results if on_gpu(result) for line in headline_lines(result)]:
-        return f"A whole training step in bf16, with the optimizer:\n\n{table(lines)}\n\n{details}"
+        return f"In bf16, a whole training step with the optimizer, or inference:\n\n{table(lines)}\n\n{details}"
     for result in results:
         if lines := headline_lines(result):
             return f"{NO_GPU} A whole training step on a CPU ({result['method']}):\n\n{table(lines)}\n\n{details}"

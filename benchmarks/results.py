@@ -6,7 +6,7 @@ import math
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from benchmarks.tables import describe
 from fastbert.errors import require
 
 log = logging.getLogger(__name__)
+NOT_STARTED = "not started: the run's time was spent"
 MACHINE = Part("benchmarks.timing:machine", {"kind": "machine"})
 
 
@@ -52,7 +53,7 @@ def isolated(parts: Sequence[Part], seconds: float, part_seconds: float, overlap
     try:
         for part, following in zip(parts, [*parts[1:], None], strict=True):
             if (limit := min(part_seconds, deadline - time.monotonic())) <= 0:
-                yield [part.labels | {"error": "not started: the run's time was spent"}]
+                yield [part.labels | {"error": NOT_STARTED}]
                 continue
             process = upcoming or Process(part)
             upcoming = Process(following) if overlap and following else None
@@ -62,28 +63,39 @@ def isolated(parts: Sequence[Part], seconds: float, part_seconds: float, overlap
             upcoming.stop()
 
 
+def _without_speed(row: Row) -> Row:
+    """Of a part that times the null GPU, all that is kept is that it ran."""
+    if "error" in row or row["kind"] in ("tests", "host", "memory", "traffic", "registers", "data"):
+        return row
+    return {"kind": "rehearsed"} | {
+        key: row[key] for key in ("workload", "op", "system", "part", "model") if key in row
+    }
+
+
 def record(
     parts: Sequence[Part], settings: ResultSettings, seconds: float = math.inf, part_seconds: float = math.inf
 ) -> None:
     """Prints the tables, and fails if anything did that is not a rival."""
-    path, parts = Path(settings.output), [MACHINE, *parts]
+    null_gpu = [] if all(part.null_gpu is not None for part in parts) else None
+    path, parts = Path(settings.output), [replace(MACHINE, null_gpu=null_gpu), *parts]
     path.parent.mkdir(parents=True, exist_ok=True)
     result: dict[str, Any] = {"commit": settings.commit or current_commit(), "rows": []}
-    in_process = (list(part.rows()) for part in parts)
+    in_process = (list(part.rows()) if part.null_gpu is None else Process(part).finish(None) for part in parts)
     outcomes = isolated(parts, seconds, part_seconds, overlap=has_gpu()) if settings.isolate else in_process
     for number, part in enumerate(parts, start=1):
         log.info("[%d/%d] %s", number, len(parts), part.name)
         start, rows = time.monotonic(), next(outcomes)
-        if part is MACHINE:
+        if number == 1:
             require("error" not in rows[-1], f"the device cannot be measured: {rows[-1].get('error')}")
             result = {key: value for key, value in rows[0].items() if key != "kind"} | result
         else:
-            result["rows"] += rows
+            result["rows"] += rows if "ceilings" in result else list(map(_without_speed, rows))
         result.setdefault("part_seconds", {})[part.name] = round(time.monotonic() - start, 1)
         draft = path.with_suffix(".partial")
         draft.write_text(json.dumps(result, indent=1) + "\n")
         draft.replace(path)
     print(describe(result))
     log.info("wrote %s", path)
-    failed = [row for row in result["rows"] if "error" in row and row.get("system", "fastbert").startswith("fastbert")]
+    ours = [row for row in result["rows"] if row.get("system", "fastbert").startswith("fastbert")]
+    failed = [row for row in ours if row.get("error", NOT_STARTED) != NOT_STARTED]
     require(not failed, f"{len(failed)} of fastbert's own rows failed: see the last table")

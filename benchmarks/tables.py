@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks.floors import floor_seconds
 from benchmarks.parts import Row
+from benchmarks.workloads import GOALS
 
 Result = dict[str, Any]
 Cells = dict[str, str]
@@ -21,6 +22,10 @@ def table(lines: Iterable[Cells]) -> str:
 
 def measured(result: Result, kind: str) -> list[Row]:
     return [row for row in result["rows"] if row.get("kind") == kind and "error" not in row]
+
+
+def on_gpu(result: Result) -> bool:
+    return not result["device"].startswith(("CPU", "null GPU"))
 
 
 def fastest_steps(result: Result) -> dict[str, dict[str, Row]]:
@@ -47,7 +52,7 @@ def _ratio(top: Row | None, bottom: Row | None, key: str) -> str:
 
 def _step(row: Row, result: Result) -> Cells:
     ours = fastest_steps(result)[row["workload"]].get("fastbert")
-    bare = row["system"] == "fastbert-no-deepspeed" and ours
+    goal = GOALS.get(row["workload"], {}).get(row["system"]) if on_gpu(result) else None
     return {
         "Workload": row["workload"],
         "System": row["system"],
@@ -55,14 +60,14 @@ def _step(row: Row, result: Result) -> Cells:
         "Attention": row.get("attention", ""),
         "Tokens/s": f"{row['tokens_per_s']:,.0f}",
         "fastbert's speed-up": _ratio(ours, row, "tokens_per_s"),
-        "DeepSpeed's share": f"{1 - row['step_seconds'] / ours['step_seconds']:.1%}" if bare and ours else "",
+        "Goal on an H100": f"{goal:,}" if goal else "",
         "Step, ms": _ms(row["step_seconds"]),
         "Spread": _share(row["spread"]),
         "MFU": _share(row["utilisation"]),
         "Of matmul ceiling": _share(row["flops_per_s"] / result["ceilings"]["flops_per_s"]),
         "Peak GB": f"{row['peak_bytes'] / 1e9:.2f}",
         "Padding": _share(row["padding"] or None) if row["system"] == "eager" else "",
-        "Loss error": f"{abs(row['loss'] - row['expected_loss']):.0e}",
+        "Largest error": f"{row['relative_error']:.0e}" if "relative_error" in row else "",
     }
 
 
@@ -97,10 +102,32 @@ def _kernel(row: Row, result: Result) -> Cells:
     return {"Workload": row["workload"], "Kernel": f"`{row['kernel']}`", "Part": row["part"], "ms": _ms(row["seconds"])}
 
 
+def _host(row: Row, result: Result) -> Cells:
+    return {
+        "Job": row["workload"],
+        "Case": row["case"],
+        "Host ms": f"{row['seconds'] * 1000:.2f}",
+        "Share": f"{row['share']:.2f} of {row['rival']}" if "share" in row else "",
+        "Goal": f"{row['goal']:.2f}" if row.get("goal") else "",
+        "Launches": str(row["launches"]),
+        "Waits": str(row["waits"]),
+    }
+
+
+def _traffic(row: Row, result: Result) -> Cells:
+    cells = {"Workload": row["workload"], "System": row["system"], "Part": row.get("part", "")}
+    if "moved_bytes" not in row:
+        return cells
+    counts = {"Launches": str(row["launches"]), "Moved, GB": f"{row['moved_bytes'] / 1e9:.1f}"}
+    return cells | counts | {"Modelled ms": f"{row['modelled_seconds'] * 1000:.1f}"}
+
+
 def _memory(row: Row, result: Result) -> Cells:
-    share = _ratio(_ours(row, result, "workload"), row, "saved_bytes")
-    saved = {"Saved, GB": f"{row['saved_bytes'] / 1e9:.2f}", "fastbert's share of it": share}
-    return {"Workload": row["workload"], "System": row["system"]} | saved
+    peaks = {(other["workload"], other["system"]): other["peak_bytes"] for other in measured(result, "memory")}
+    eager = peaks.get((row["workload"], "eager")) if row["system"] != "eager" else None
+    card = {"Card, GiB": f"{row['card_gib']:g}" if row.get("card_gib") else "", "Plan": row.get("plan", "")}
+    peak = {"Peak GB": f"{row['peak_bytes'] / 1e9:.2f}", "Of eager's": _share(eager and row["peak_bytes"] / eager)}
+    return {"Workload": row["workload"], "System": row["system"]} | card | peak | _traffic(row, result)
 
 
 def _plain(row: Row, result: Result) -> Cells:
@@ -120,7 +147,11 @@ SECTIONS: dict[str, tuple[str, Callable[[Row, Result], Cells]]] = {
     "op": ("Ops", _op),
     "profile": ("One step by part", _profile),
     "kernel": ("One step by kernel", _kernel),
-    "memory": ("Saved for backward in bf16 on a GPU (counted, not timed)", _memory),
+    "host": ("Host time of a step, by process CPU time", _host),
+    "memory": ("Peak memory and bytes moved in a step (counted; the time is a model of an H100)", _memory),
+    "traffic": ("Bytes moved by part (counted; the time is a model of an H100)", _traffic),
+    "registers": ("Each kernel on a multiprocessor (compiled, not run)", _plain),
+    "rehearsed": ("Run on the null GPU, and so not timed", _plain),
     "data": ("Data", _plain),
 }
 
@@ -129,19 +160,20 @@ def _failures(rows: Sequence[Row]) -> list[Cells]:
     """A rival that is absent takes one line, not one for each shape."""
     places: dict[tuple[str, str], dict[str, None]] = {}
     for row in rows:
-        system = " ".join(filter(None, [row.get("system", row["kind"]), row.get("compile_mode")]))
+        system = " ".join(filter(None, [row.get("system") or row.get("case") or row["kind"], row.get("compile_mode")]))
         place = row.get("test") or row.get("workload") or row.get("op") or ""
         places.setdefault((system, row["error"]), {})[place] = None
     return [{"What": what, "Where": ", ".join(where), "Why": why} for (what, why), where in places.items()]
 
 
 def describe(result: Result) -> str:
-    ceilings, versions = result["ceilings"], ", ".join(map(" ".join, result["versions"].items()))
-    blocks = [
-        f"{result['device']}: {result['method']}. Commit {result['commit']}; {versions}. Measured ceilings: "
-        f"{ceilings['flops_per_s'] / 1e12:,.3g} TFLOP/s in a matmul, "
-        f"{ceilings['bytes_per_s'] / 1e9:,.0f} GB/s in a copy."
-    ]
+    versions = ", ".join(map(" ".join, result["versions"].items()))
+    blocks = [f"{result['device']}: {result['method']}. Commit {result['commit']}; {versions}."]
+    if ceilings := result.get("ceilings"):
+        blocks[0] += (
+            f" Measured ceilings: {ceilings['flops_per_s'] / 1e12:,.3g} TFLOP/s in a matmul,"
+            f" {ceilings['bytes_per_s'] / 1e9:,.0f} GB/s in a copy."
+        )
     for kind, (title, cells) in SECTIONS.items():
         if rows := measured(result, kind):
             blocks += [f"#### {title}", table(cells(row, result) for row in rows)]

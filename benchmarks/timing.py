@@ -1,6 +1,7 @@
 """The clocks, and the device's two ceilings by those clocks."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -12,6 +13,8 @@ from fastbert.machine import default_device, device_name, versions
 
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"
+# Its hooks are imported along with torch.
+ON_NULL_GPU = "nullgpu" in sys.modules
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 # About two milliseconds, in which the host queues the work to be timed.
 HEAD_START_CYCLES = 4_000_000
@@ -78,5 +81,35 @@ def ceilings() -> dict[str, float]:
     return {"flops_per_s": 2 * side**3 / multiplying, "bytes_per_s": 2 * source.nbytes / copying}
 
 
+def repeatable(step: Callable[[], object], warm_up: int) -> Callable[[], object]:
+    """`step`, warmed up. On the null GPU it is also given the true lengths where it reads a mask back."""
+    if not (ON_NULL_GPU and sys.modules["nullgpu"].library.ZEROS):
+        for _ in range(warm_up):
+            step()
+        return step
+    from nullgpu.readbacks import rehearsed
+
+    for _ in range(warm_up):
+        again = rehearsed(step)
+    return again
+
+
+def count_launches(step: Callable[[], object]) -> Row:
+    """Kernels, copies and fills that the host queues, with a graph's replay as one, and its waits for the device."""
+    if ON_NULL_GPU:
+        with sys.modules["nullgpu"].counting() as counts:
+            step()
+        return {"launches": counts.launches, "waits": counts.host_waits}
+    with torch.profiler.profile() as profiler:
+        step()
+    calls = [event.name for event in profiler.events() if event.name.startswith("cu")]
+    launches = sum(any(word in call for word in ("Launch", "Memcpy", "Memset")) for call in calls)
+    return {"launches": launches, "waits": calls.count("cudaStreamSynchronize")}
+
+
 def machine() -> Iterator[Row]:
-    yield {"device": device_name(DEVICE), "versions": versions(), "method": method(), "ceilings": ceilings()}
+    if ON_NULL_GPU:
+        device = f"{device_name(DEVICE)} on a {device_name(torch.device('cpu'))}"
+        yield {"device": device, "versions": versions(), "method": "bf16; no time here is a GPU's"}
+    else:
+        yield {"device": device_name(DEVICE), "versions": versions(), "method": method(), "ceilings": ceilings()}

@@ -11,8 +11,8 @@ from benchmarks.batches import shape_of
 from benchmarks.floors import Shape
 from benchmarks.ops import optimizers, problems
 from benchmarks.parts import Row, reason
-from benchmarks.plans import environment_of
 from benchmarks.systems.base import compiled
+from benchmarks.systems.ours import choices_of
 from benchmarks.timing import DTYPE, ON_GPU, phase_seconds
 from benchmarks.workloads import Workload
 from fastbert.errors import require
@@ -87,7 +87,7 @@ def rows(ops: Sequence[str], shapes: str, compile_mode: str | None) -> Iterator[
                 row |= {"compile_mode": compile_mode} if system == "compiled" else {}
                 try:
                     require(ON_GPU or system in ANYWHERE, "needs a GPU")
-                    with environment_of(system):
+                    with choices_of(system):
                         row |= timer() | {"work": work}
                 except Exception as error:
                     row["error"] = reason(error)

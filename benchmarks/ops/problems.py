@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastbert_kernels as ops
-from benchmarks import torch_attention
 from benchmarks.floors import Shape
+from benchmarks.systems.attention import cudnn, flash
 from benchmarks.timing import DEVICE, DTYPE
 from fastbert.data.ragged import offsets, ranges
 
@@ -32,8 +32,8 @@ def leaf(*shape: int, scale: float = 1.0) -> Tensor:
 def attention(shape: Shape) -> Problem:
     """Each system gets the layout that suits it, and none pays for a conversion."""
     longest, qkv = int(shape.lengths.max()), leaf(shape.tokens, 3, shape.heads, shape.width // shape.heads)
-    bounds = torch.tensor(offsets(shape.lengths), dtype=torch.int32, device=DEVICE)
-    real, ragged = torch.arange(longest, device=DEVICE) < bounds.diff()[:, None], shape.lengths.min() < longest
+    cu_seqlens = torch.tensor(offsets(shape.lengths), dtype=torch.int32, device=DEVICE)
+    real, ragged = torch.arange(longest, device=DEVICE) < cu_seqlens.diff()[:, None], shape.lengths.min() < longest
     table = qkv.new_zeros((*real.shape, *qkv.shape[1:])).index_put((real,), qkv.detach())
     q, k, v = (x.detach().contiguous().requires_grad_() for x in qkv.unbind(1))
     padded = [x.contiguous().transpose(1, 2).requires_grad_() for x in table.unbind(2)]
@@ -43,16 +43,16 @@ def attention(shape: Shape) -> Problem:
         from flash_attn import flash_attn_qkvpacked_func, flash_attn_varlen_qkvpacked_func
 
         if ragged:
-            return flash_attn_varlen_qkvpacked_func(qkv, bounds, longest, rate)
+            return flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, longest, rate)
         return flash_attn_qkvpacked_func(qkv.unflatten(0, (-1, longest)), rate).flatten(0, 1)
 
-    arguments = (q, k, v, bounds if ragged else None, longest)
+    arguments = (q, k, v, cu_seqlens if ragged else None, longest)
     systems: dict[str, Callable[..., Tensor]] = {
-        "fastbert": partial(ops.attention, qkv, bounds, longest),
+        "fastbert": partial(ops.attention, qkv, cu_seqlens, longest),
         "eager": lambda rate: F.scaled_dot_product_attention(padded[0], padded[1], padded[2], mask, rate),
         "flash-attn": flash_attn,
-        "torch-flash": partial(torch_attention.flash, *arguments),
-        "torch-cudnn": partial(torch_attention.cudnn, *arguments),
+        "torch-flash": partial(flash, *arguments),
+        "torch-cudnn": partial(cudnn, *arguments),
     }
     return Problem([qkv, q, k, v, *padded], systems, lambda out: out.transpose(1, 2)[real] if out.ndim == 4 else out)
 

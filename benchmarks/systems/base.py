@@ -20,6 +20,14 @@ def pin(tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if ON_GPU else tensor
 
 
+def on_device(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: x.to(DEVICE, non_blocking=True) if isinstance(x, Tensor) else x for name, x in batch.items()}
+
+
+def pinned(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: pin(x) if isinstance(x, Tensor) else x for name, x in batch.items()}
+
+
 def autocast() -> torch.autocast:
     return torch.autocast(DEVICE.type, DTYPE if ON_GPU else None, enabled=ON_GPU)
 
@@ -51,17 +59,18 @@ class System:
         """Batches in pinned host memory. Copying one to the device is part of its step."""
         raise NotImplementedError
 
-    def loss_without_dropout(self, batch: Any) -> float:
-        raise NotImplementedError
-
     def step(self, batch: Any) -> Tensor:
-        """Forward, backward, clipping and the optimizer. Returns the loss."""
+        """Forward, backward, clipping and the optimizer, which gives the loss. Or inference, which gives vectors."""
         raise NotImplementedError
 
-    def train(self, batches: Sequence[Any], rounds: int, after_round: Callable[[], None]) -> float:
-        """Go through the batches `rounds` times. Returns the last loss."""
+    def first_moments(self) -> dict[str, Tensor]:
+        """Adam's, by transformers' names. After one step they are the clipped gradients, times a constant."""
+        raise NotImplementedError
+
+    def run(self, batches: Sequence[Any], rounds: int, after_round: Callable[[], None] = lambda: None) -> Tensor:
+        """Go through the batches `rounds` times. Returns what the last step gave, on the host."""
         for _ in range(rounds):
             for batch in batches:
-                loss = self.step(batch)
+                result = self.step(batch)
             after_round()
-        return loss.item()
+        return result.float().cpu()

@@ -11,19 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.systems.attention import KERNELS, by_sequence
 from benchmarks.systems.base import compiled
 from benchmarks.systems.stock import Eager, Inputs
 from benchmarks.timing import DEVICE, DTYPE, ON_GPU, phase_seconds
-from benchmarks.torch_attention import KERNELS
 from benchmarks.workloads import Workload
 from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.model.families import dropout_rate
 from fastbert.tasks.pretraining import to_batch
-from fastbert_kernels import Sequences
-from fastbert_kernels.varlen_attention.reference import cross_attention
 
 VOCABULARY_MULTIPLE = 64
-FIXED_SIZE = ("bounds", "targets")
+FIXED_SIZE = ("cu_seqlens", "targets")
 
 
 def linear(module: Any, x: Tensor) -> Tensor:
@@ -44,18 +42,20 @@ def embed(embeddings: Any, inputs: Inputs) -> Tensor:
     return embeddings.dropout(norm(embeddings.LayerNorm, x)).to(DTYPE)
 
 
-def encode_layer(layer: Any, x: Tensor, attend: Callable[..., Tensor], bounds: Tensor | None, longest: int) -> Tensor:
+def encode_layer(
+    layer: Any, x: Tensor, attend: Callable[..., Tensor], cu_seqlens: Tensor | None, longest: int
+) -> Tensor:
     attention = layer.attention.self
     parts = (attention.query, attention.key, attention.value)
     weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
     qkv = F.linear(x, weight.to(DTYPE), bias.to(DTYPE)).unflatten(1, (3, attention.num_attention_heads, -1))
-    attended = attend(*qkv.unbind(1), bounds, longest, dropout_rate(attention.dropout))
+    attended = attend(*qkv.unbind(1), cu_seqlens, longest, dropout_rate(attention.dropout))
     x = add_norm(layer.attention.output, attended.flatten(1), x)
     return add_norm(layer.output, F.gelu(linear(layer.intermediate.dense, x)), x)
 
 
 def heads_loss(model: Any, x: Tensor, inputs: Inputs) -> Tensor:
-    pooled = linear(model.bert.pooler.dense, x[inputs["bounds"][:-1]]).tanh()
+    pooled = linear(model.bert.pooler.dense, x[inputs["cu_seqlens"][:-1]]).tanh()
     if "masked_rows" not in inputs:
         return F.cross_entropy(linear(model.classifier, model.dropout(pooled)).float(), inputs["targets"])
     transform, decoder = model.cls.predictions.transform, model.cls.predictions.decoder
@@ -64,13 +64,6 @@ def heads_loss(model: Any, x: Tensor, inputs: Inputs) -> Tensor:
     weight, bias = F.pad(decoder.weight, (0, 0, 0, extra)), F.pad(decoder.bias, (0, extra), value=-1e4)
     mlm_loss = F.cross_entropy(F.linear(masked, weight.to(DTYPE), bias.to(DTYPE)).float(), inputs["mlm_labels"])
     return mlm_loss + F.cross_entropy(linear(model.cls.seq_relationship, pooled).float(), inputs["targets"])
-
-
-@torch.compiler.disable
-def by_sequence(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, longest: int, rate: float) -> Tensor:
-    """PyTorch has no fused attention with dropout for a CPU, so this is the plain PyTorch that fastbert runs there."""
-    sequences = Sequences(torch.arange(0, len(q) + 1, longest) if bounds is None else bounds, longest)
-    return cross_attention(q, torch.stack([k, v], 1), sequences, sequences, rate)
 
 
 def fastest_attention(workload: Workload, heads: int) -> str:
@@ -114,14 +107,17 @@ class Tuned(Eager):
         inputs = {name: getattr(batch, name) for name in ("input_ids", "position_ids", "token_type_ids", "targets")}
         if len(examples.labels):
             inputs |= {"masked_rows": torch.from_numpy(examples.label_rows), "mlm_labels": batch.token_labels}
-        return inputs | {"bounds": batch.cu_seqlens.int()}
+        return inputs | {"cu_seqlens": batch.cu_seqlens.int()}
 
     def forward(self, inputs: Inputs) -> Tensor:
         embed, encode_layer, heads_loss = self.stages
-        x, bounds = embed(self.model.bert.embeddings, inputs), inputs["bounds"] if self.workload.ragged else None
+        x, cu_seqlens = (
+            embed(self.model.bert.embeddings, inputs),
+            inputs["cu_seqlens"] if self.workload.ragged else None,
+        )
         longest = self.workload.longest if self.workload.ragged else len(x) // len(inputs["targets"])
         for layer in self.model.bert.encoder.layer:
-            x = encode_layer(layer, x, self.attend, bounds, longest)
+            x = encode_layer(layer, x, self.attend, cu_seqlens, longest)
         return heads_loss(self.model, x, inputs)
 
     def loss(self, inputs: Inputs) -> Tensor:

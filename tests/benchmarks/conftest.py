@@ -3,8 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks.__main__ import COMMANDS
-from fastbert.cli import main
+from benchmarks.__main__ import main
 
 
 @pytest.fixture
@@ -13,7 +12,7 @@ def bench(tmp_path):
 
     def run(command):
         output = tmp_path / "result.json"
-        main([*command.split(), "--isolate", "false", "--output", str(output)], "benchmarks", COMMANDS)
+        main([*command.split(), "--isolate", "false", "--output", str(output)])
         return json.loads(output.read_text())
 
     return run

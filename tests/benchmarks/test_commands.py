@@ -3,21 +3,26 @@ import inspect
 import json
 
 import pytest
-import torch
 
-from benchmarks import correctness, memory, plans, profiling
-from benchmarks.commands import check
+from benchmarks import check, commands, profiling
 from benchmarks.floors import Work, floor_seconds
 from benchmarks.ops import problems
+from benchmarks.timing import ON_GPU
 from benchmarks.workloads import Workload
 
 
 def test_ops_times_every_op_and_names_the_rivals_that_cannot_run(bench, traced_only):
     rows = bench("ops --shapes small")["rows"]
     timed = {(row["op"], row["system"]) for row in rows if row.get("seconds", 0) > 0}
-    assert timed >= {(op, system) for op in plans.OPS for system in ("fastbert", "eager", "compiled")}
-    rivals = {row["system"] for row in rows if "error" in row or "seconds" in row}
-    assert rivals >= {"liger", "flash-attn", "apex", "torch-flash", "torch-cudnn"}
+    assert timed >= {(op, system) for op in commands.OPS for system in ("fastbert", "eager", "compiled")}
+    # A rival is either timed or absent. Any other failure is this suite's.
+    absent = (
+        {"needs a GPU"}
+        if not ON_GPU
+        else {f"{name} is not installed" for name in ("liger_kernel", "flash_attn", "apex")}
+    )
+    assert {row["error"] for row in rows if "error" in row} <= absent
+    assert {row["system"] for row in rows} >= {"liger", "flash-attn", "apex", "torch-flash", "torch-cudnn"}
 
 
 def test_an_op_with_another_answer_is_not_timed(bench, monkeypatch, capsys):
@@ -60,17 +65,6 @@ def test_a_gpu_trace_is_split_by_name_shape_and_annotation():
     assert parts == {"matmuls": 5, "head": 3, "attention": 4, "optimizer": 2, "idle": 3}
 
 
-def test_base_512_saves_at_most_10_gb_for_backward(bench):
-    saved = {row["system"]: row["saved_bytes"] for row in bench("memory --workloads base-512")["rows"]}
-    # Eleven layers must each keep their input, QKV and the feed-forward's hidden state.
-    assert 11 * 32_768 * 8 * 768 * 2 < saved["fastbert"] <= 10e9 < saved["eager"]
-
-
-def test_a_storage_counts_once_and_weights_do_not_count():
-    weight, x = torch.ones(10, requires_grad=True), torch.ones(100, requires_grad=True)
-    assert memory.saved_bytes(lambda: x[:10] * weight + x[10:20] * weight, [weight]) == x.nbytes
-
-
 def test_data(bench):
     assert {row["system"] for row in bench("data --quick true")["rows"]} == {"fastbert", "tokenizers", "transformers"}
 
@@ -82,18 +76,24 @@ def test_check_pretrains_under_the_launcher(bench):
 
 def test_check_counts_tests_and_names_those_that_fail(tmp_path):
     (tmp_path / "test_it.py").write_text("def test_good(): pass\ndef test_bad(): raise ValueError('no')")
-    counts, failure = correctness.tests([str(tmp_path)], seconds=600)
+    counts, failure = check.run_tests([str(tmp_path)], seconds=600)
     assert counts == {"passed": 1, "failed": 1, "skipped": 0}
     assert failure["test"].endswith("test_bad") and failure["error"] == "ValueError: no"
 
 
 @pytest.mark.parametrize("gpu", [True, False])
 def test_every_part_of_check_fits_the_function_that_runs_it(gpu):
-    parts = check.plan(check.Settings(parts=[*check.DEFAULT_PARTS, *check.FURTHER_PARTS]), gpu, 120)
+    parts = check.Check(parts=[*check.DEFAULT_PARTS, *check.FURTHER_PARTS]).plan(gpu, 120)
     for part in parts:
         inspect.signature(part.load()).bind(**part.arguments)
     workloads = {part.labels["workload"] for part in parts if "workload" in part.labels}
     assert {Workload.named(name).size for name in workloads} == ({"base", "large"} if gpu else {"tiny", "mini"})
+
+
+def test_check_leaves_the_slow_compiles_to_the_end():
+    names = [part.name for part in check.Check().plan(True, 120)]
+    order = ["tests run", "step base-128 compiled default", "step finetune-32 eager", "host"]
+    assert sorted(order, key=names.index) == order and names[-1] == "step infer-1 compiled reduce-overhead"
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,9 @@ def test_every_part_of_check_fits_the_function_that_runs_it(gpu):
         ("step --systems fast", "--systems fast is unknown"),
         ("step --rounds 0", "--rounds must be above 0"),
         ("ops --ops gelu", "--ops gelu is unknown"),
-        ("memory --workloads finetune-32", "only pre-training"),
+        ("step --workloads infer-1 --systems tuned", "none of --systems tuned can run infer-1"),
+        ("host --cases graphs", "--cases graphs is unknown"),
+        ("memory --card_gib 0", "--card_gib must be above 0"),
         ("check --parts all", "--parts all is unknown"),
         ("check --data nowhere", "--data nowhere is not a folder"),
     ],

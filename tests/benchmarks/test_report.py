@@ -3,10 +3,9 @@ import shutil
 
 import pytest
 
-from benchmarks.__main__ import COMMANDS
+from benchmarks.__main__ import main
 from benchmarks.parts import ROOT
 from benchmarks.report import NO_GPU, publish
-from fastbert.cli import main
 from fastbert.errors import InputError
 
 PAGES = ("README.md", "docs/performance.md")
@@ -23,7 +22,7 @@ def checkout(tmp_path):
 
 def add_result(checkout, device, workload, rates):
     rest = {"peak_bytes": 1, "flops_per_s": 1, "utilisation": None, "spread": 0, "padding": 0}
-    rest |= {"kind": "step", "workload": workload, "loss": 1, "expected_loss": 1}
+    rest |= {"kind": "step", "workload": workload}
     rows = [
         {"system": system, "compile_mode": mode, "tokens_per_s": rate, "step_seconds": 1 / rate} | rest
         for system, mode, rate in rates
@@ -35,7 +34,7 @@ def add_result(checkout, device, workload, rates):
 
 def test_the_docs_hold_what_the_results_say(checkout):
     shutil.copytree(ROOT / "benchmarks" / "results", checkout / "benchmarks" / "results", dirs_exist_ok=True)
-    main(["report", "--root", str(checkout)], "benchmarks", COMMANDS)
+    main(["report", "--root", str(checkout)])
     for page in PAGES:
         assert (checkout / page).read_text() == (ROOT / page).read_text(), "run `python -m benchmarks report`"
 
@@ -46,11 +45,11 @@ def test_the_headline_is_a_gpus_against_each_rivals_fastest_mode(checkout):
     assert NO_GPU in (readme := (checkout / "README.md").read_text()) and "7.70x" in readme
 
     rivals = [("compiled", "default", 200), ("compiled", "max-autotune", 450), ("compiled", "reduce-overhead", 300)]
-    add_result(checkout, "H100", "base-128", [("fastbert", None, 900), ("fastbert-no-deepspeed", None, 1000), *rivals])
+    add_result(checkout, "H100", "base-128", [("fastbert", None, 900), ("fastbert-zero-2", None, 750), *rivals])
     publish(checkout)
     readme, page = ((checkout / page).read_text() for page in PAGES)
     assert "2.00x (max-autotune mode)" in readme and NO_GPU not in readme + page and "7.70x" not in readme
-    assert "10.0%" in page and "900" in (checkout / "docs" / "charts" / "H100.svg").read_text()
+    assert "1.20" in page and "1,050,000" in page and "900" in (checkout / "docs" / "charts" / "H100.svg").read_text()
 
 
 def test_a_file_that_is_no_result_is_named(checkout):

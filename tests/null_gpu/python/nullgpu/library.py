@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-VALUES, RACES, COMPILE = (os.environ.get(f"NULLGPU_{name}") == "1" for name in ("VALUES", "RACES", "COMPILE"))
+VALUES, ZEROS, RACES, COMPILE = (
+    os.environ.get(f"NULLGPU_{name}") == "1" for name in ("VALUES", "ZEROS", "RACES", "COMPILE")
+)
 
 library = ctypes.PyDLL(None)
 if not hasattr(library, "nullgpu_launch"):

@@ -1,0 +1,83 @@
+"""The host's time for a step, beside stock transformers'.
+
+The model has BERT-base's layers but is narrow, and the batch is small, so a card is never what a step waits for.
+"""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from benchmarks.batches import draw_examples, new_model
+from benchmarks.parts import Row, reason
+from benchmarks.systems import inference, ours, stock
+from benchmarks.systems.base import System, on_device
+from benchmarks.timing import count_launches, repeatable
+from benchmarks.workloads import HOST_CASES, HOST_JOBS, Workload
+
+Step = Callable[[], object]
+WARM_UP_STEPS = 4
+ENGINE_FLAGS = {
+    "engine": {"cuda_graphs": False},
+    "engine-graphs": {"cuda_graphs": True},
+    "deepspeed": {"cuda_graphs": False, "zero": 2},
+    "deepspeed-graphs": {"cuda_graphs": True, "zero": 2},
+}
+
+
+def _forward_and_backward(system: stock.Eager, batch: stock.Inputs) -> None:
+    system.loss(on_device(batch)).backward()
+    system.optimizer.zero_grad()
+
+
+def new_step(case: str, workload: Workload) -> Step:
+    model, system = new_model(workload), System
+    if case in ENGINE_FLAGS:
+        system = partial(ours.OnEngine if workload.trains else ours.Embedding, **ENGINE_FLAGS[case])  # type: ignore
+    elif case == "dropin":
+        system = ours.DroppedIn if workload.trains else ours.DroppedInForward
+    else:
+        system = stock.Eager if workload.trains else inference.Forward
+    built = system(model, workload)
+    (batch,) = built.prepare([draw_examples(workload, 0)])
+    whole = case not in ("stock-backward", "dropin") or not workload.trains
+    return repeatable(partial(built.step if whole else partial(_forward_and_backward, built), batch), WARM_UP_STEPS)  # type: ignore[arg-type]
+
+
+def cpu_seconds(step: Step) -> float:
+    """Of all threads. The first step warms the caches, as the one before does in a real loop."""
+    step()
+    torch.cuda.synchronize()
+    start = time.process_time()
+    step()
+    return time.process_time() - start
+
+
+def job_rows(job: str, cases: Sequence[str], rounds: int) -> Iterator[Row]:
+    workload, steps = Workload.named(HOST_JOBS[job]), {}
+    cases = [case for case in cases if workload.trains or "deepspeed" not in case]
+    rivals = {case: "stock-backward" if case == "dropin" and workload.trains else "stock" for case in cases}
+    for case in [*dict.fromkeys(rivals.values()), *cases]:
+        try:
+            steps[case] = new_step(case, workload)
+        except Exception as error:
+            yield {"workload": job, "case": case, "error": reason(error)}
+    gc.collect()
+    # The cases take turns, so that whatever else the machine does slows them alike.
+    times = dict(
+        zip(steps, zip(*([*map(cpu_seconds, steps.values())] for _ in range(rounds)), strict=True), strict=True)
+    )
+    for case, step in steps.items():
+        row = {"workload": job, "case": case, "seconds": statistics.median(times[case])} | count_launches(step)
+        if rivals.get(case) in times:
+            shares = [ours / theirs for ours, theirs in zip(times[case], times[rivals[case]], strict=True)]
+            row |= {"rival": rivals[case], "share": statistics.median(shares), "goal": HOST_CASES[case]}
+        yield row
+
+
+def rows(jobs: Sequence[str], cases: Sequence[str], rounds: int) -> Iterator[Row]:
+    for job in jobs:
+        yield from job_rows(job, cases, rounds)
