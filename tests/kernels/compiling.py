@@ -10,7 +10,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import torch
@@ -19,11 +21,17 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import fastbert_kernels as ops
+from fastbert_kernels import tuning
 from fastbert_kernels.dropout import kernel_mask
 from fastbert_kernels.layer_norm.launch import MAX_WIDTH
+from fastbert_kernels.linear.launch import Save, gelu_linear_backward, linear_gelu
 from fastbert_kernels.optimizer.op import optimizer_step
 from fastbert_kernels.optimizer.shard import Hyper, Piece, Shard
-from fastbert_kernels.varlen_attention.launch import TILES
+
+# The most for one block, by compute capability.
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+META, ATTENTION = torch.device("meta"), ("attention forward", "attention backward")
+CANDIDATE = []
 
 
 def leaf(dtype, *shape):
@@ -68,31 +76,48 @@ def optimize(dtype):
         optimizer_step([shard], [grad], updates, Hyper(1e-3, 0.9, 0.999, 1e-6, 0.01), lamb_tensors=lamb_tensors)
 
 
-def triton_matmul(dtype, width):
-    with mock.patch.dict(os.environ, FASTBERT_MATMUL="triton"):
-        weights = block_weights(dtype, width, 4 * width, 4 * width)
-        ops.feed_forward_block(leaf(dtype, 4096, width), weights, dropout_p=0.1).sum().backward()
+def gelu(dtype, width, saves):
+    x, up, down = (leaf(dtype, *shape).detach() for shape in [(4096, width), (4 * width, width), (width, 4 * width)])
+    for save in saves:
+        saved, _ = linear_gelu(x, up, up.new_empty(4 * width), save)
+        if saved is not None:
+            gelu_linear_backward(x, down, saved, save)
+
+
+def each_candidate(op, dtype, shape):
+    """Pins them in turn. A GELU candidate is pinned for both directions."""
+    for name in tuning.offered(tuning.Problem(op, dtype, shape, 0), META):
+        with tuning.pinned(dict.fromkeys([op, "gelu backward"], name)):
+            CANDIDATE.append(name)
+            yield
+            CANDIDATE.pop()
 
 
 def bert_shapes():
-    for width in (768, 1024):
-        step(torch.bfloat16, width)
-        triton_matmul(torch.bfloat16, width)
+    """A step of BERT-base, and each candidate as that step would launch it."""
+    for _ in each_candidate("gelu forward", torch.bfloat16, (768, 3072)):
+        gelu(torch.bfloat16, 768, ["slope"])
+    for op in ATTENTION:
+        for _ in each_candidate(op, torch.bfloat16, (64, True)):
+            attention_block(leaf(torch.bfloat16, 4096, 768), 12, 0.1, ops.Sequences(integers(9), 512)).sum().backward()
+    step(torch.bfloat16, 768, last_layer=False)
     optimize(torch.bfloat16)
-    # With dropout off, and the op on its own.
-    ops.attention(leaf(torch.bfloat16, 4096, 3, 12, 64), integers(9).int(), 512).sum().backward()
 
 
 def every_configuration():
-    """Every entry of every tile table, with all options on, in each kind of arithmetic."""
+    """Every candidate of every table, with its options on and off, in each kind of arithmetic."""
     sequences = ops.Sequences(integers(9), 512)
-    for (size, dim), precision in [(key, "highest") for key in TILES] + [(key, "high") for key in TILES if key[0] == 4]:
+    for dtype, precision in [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]:
         torch.set_float32_matmul_precision(precision)
-        dtype = torch.float32 if size == 4 else torch.bfloat16 if dim == 64 else torch.float16
-        attention_block(leaf(dtype, 4096, 1024), 1024 // dim, 0.1, sequences).sum().backward()
-        triton_matmul(dtype, 1024)
-    ops.attention(leaf(torch.float16, 4096, 3, 2, 10), *sequences).sum().backward()
-    for dtype in (torch.float16, torch.float32):
+        for _ in each_candidate("gelu forward", dtype, (1024, 4096)):
+            gelu(dtype, 1024, get_args(Save))
+        for op, dim in product(ATTENTION, (64, 128)):
+            for _ in each_candidate(op, dtype, (dim, True)):
+                attention_block(leaf(dtype, 4096, 1024), 1024 // dim, 0.1, sequences).sum().backward()
+                if (dtype, dim) == (torch.bfloat16, 64):
+                    attention_block(leaf(torch.float16, 4096, 768), 12, 0.0, sequences, rows=512).sum().backward()
+    ops.attention(leaf(torch.float16, 4096, 3, 2, 10), integers(9).int(), 512).sum().backward()
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
         step(dtype, 1024, attention=False)
     optimize(torch.float16)
     for width in (7, 4096, MAX_WIDTH):
@@ -110,21 +135,44 @@ def random_shapes():
         step(torch.bfloat16, 768, tokens, count, longest, rows=draw.randint(1, min(tokens, 20_000)))
 
 
-def describe(kernel):
+def describe(kernel, capability):
     tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        parts = ["-res-usage", *(["-sass"] if kernel.name.startswith("attention") else [])]
-        text = subprocess.run([tool, *parts, cubin.name], capture_output=True, text=True, check=True).stdout
+        loops = capability == 90 and kernel.name in ("attention_forward_kernel", "attention_mask_kernel")
+        command = [tool, "-res-usage", *["-sass"] * loops, cubin.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     jumps = [
         (int(at, 16), int(to, 16)) for at, to in re.findall(r"/\*([0-9a-f]+)\*/[^;]*\bBRA\b[^;]*0x([0-9a-f]+)", text)
     ]
+    registers, spilled = (int(re.search(rf"\b{key}:(\d+)", text)[1]) for key in ("REG", "STACK"))
+    shared, warps = kernel.metadata.shared, kernel.metadata.num_warps
+    # Registers are handed out eight at a time, and the driver takes 1 KB of shared memory for each block.
+    limits = [
+        65_536 // (-(-registers // 8) * 8 * 32 * warps),
+        (SHARED_MEMORY[capability] + 1024) // (shared + 1024),
+        (48 if capability in (86, 89, 120) else 64) // warps,
+    ]
     return {
-        "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
+        "registers": registers,
+        "spilled": spilled,
+        "shared": shared,
+        "warps": warps,
+        "blocks": min(limits),
         "loop": max([(at - to) // 16 + 1 for at, to in jumps], default=0),
         "wgmma": "wgmma" in kernel.asm["ptx"],
     }
+
+
+def compile_for(capability, workload="bert_shapes"):
+    """A report for each compiled kernel. `blocks` is how many fit a multiprocessor."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"FASTBERT_BACKEND": "triton", "FASTBERT_MATMUL": "auto"}
+    command = [sys.executable, "-m", "tests.kernels.compiling", str(capability), workload]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def main(capability, workload):
@@ -134,14 +182,19 @@ def main(capability, workload):
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **options):
-        compiled[run(self, *args, warmup=True, **options)] = options
+        report = {key: value for key, value in options.items() if key.isupper()}
+        if self.__name__.startswith(("attention", "gelu")) and CANDIDATE:
+            gelus = self.__name__.startswith("gelu")
+            tile = tuning.Tile(*(options.get(key) for key in ("QUERIES", "KEYS", "num_warps", "num_stages", "maxnreg")))
+            report["candidate"] = CANDIDATE[0] if gelus else str(tile) if tile.columns else ""
+        compiled.setdefault(run(self, *args, warmup=True, **options), report)
 
-    with mock.patch.object(JITFunction, "run", compile_only):
+    card = tuning.Card("absent", capability, 132)
+    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tuning, "card", lambda _: card):
         workload()
-    for kernel, options in compiled.items():
-        report = {"name": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
-        report |= {key: value for key, value in options.items() if key.isupper()}
-        print(json.dumps(report | (describe(kernel) if workload is bert_shapes else {})))
+    for kernel, report in compiled.items():
+        facts = {} if workload is random_shapes else describe(kernel, capability)
+        print(json.dumps({"name": kernel.name, "candidate": ""} | report | facts))
 
 
 if __name__ == "__main__":

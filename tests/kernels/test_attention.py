@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from fastbert_kernels import Sequences, attention, cross_attention, sequences
+from fastbert_kernels import Sequences, attention, cross_attention, dropout, sequences, tuning
 from fastbert_kernels.varlen_attention import reference
+from fastbert_kernels.varlen_attention.launch import Attention
 from tests import DEVICE
 from tests.kernels.compare import assert_as_exact_as_pytorch, bounds, mask, randn, run
 
@@ -18,6 +19,48 @@ def check(lengths, heads, dim, rate, dtype, slack=0):
         [randn(tokens, 3, heads, dim)],
         dtype,
     )
+
+
+class WithBias(torch.autograd.Function):
+    """Attention over rows that a bias was added to, whose gradient comes from the kernels' partial sums."""
+
+    @staticmethod
+    def forward(ctx, q, kv, bias, queries, keys):
+        ctx.launches = Attention((q + bias[0])[:, None], kv + bias[1:], queries, keys, 0.1)
+        ctx.results = ctx.launches.forward(dropout.draw_seed(DEVICE, 0.1), True)
+        return ctx.results[0].clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad_q, grad_kv, sums = ctx.launches.backward(grad, *ctx.results, bias=True)
+        return grad_q[:, 0], grad_kv, sums.sum((0, 1)).view(3, *grad.shape[1:]).to(grad.dtype), None, None
+
+
+FORWARD, BACKWARD = tuning.ATTENTION_FORWARD[2, 64], tuning.ATTENTION_BACKWARD[2, 64]
+
+
+@pytest.mark.parametrize("index", range(max(len(FORWARD), len(BACKWARD))))
+def test_every_candidate(index, monkeypatch):
+    """The other tables have one candidate each. A GPU keeps to those that it is offered."""
+    (forward, _), (backward, _) = FORWARD[index % len(FORWARD)], BACKWARD[index % len(BACKWARD)]
+    if DEVICE.type != "cuda":
+        monkeypatch.setitem(tuning.ATTENTION_FORWARD, (2, 64), [(forward, tuning.ANY)])
+        monkeypatch.setitem(tuning.ATTENTION_BACKWARD, (2, 64), [(backward, tuning.ANY)])
+    queries, keys = Sequences(bounds([70, 0, 3, 9]), 70), Sequences(bounds([260, 9, 0, 64]), 260)
+    keep = mask(0.1, 85, 260, 1)
+    with tuning.pinned({"attention forward": str(forward), "attention backward": str(backward)}):
+        assert_as_exact_as_pytorch(
+            lambda *x: WithBias.apply(*x, queries, keys),
+            lambda q, kv, bias: reference.cross_attention(q + bias[0], kv + bias[1:], queries, keys, 0.1, keep=keep),
+            [randn(85, 1, 64), randn(340, 2, 1, 64), randn(3, 1, 64, scale=0.2)],
+            (torch.bfloat16, torch.float16)[index % 2],
+        )
+
+
+def test_inference_writes_the_output_alone():
+    qkv, layout = randn(20, 3, 2, 16), Sequences(bounds([20]), 20)
+    out, *saved = Attention(qkv.flatten(1), None, layout, layout, 0.0, heads=2).forward(None, False)
+    assert saved == [None, None] and torch.equal(out, attention(qkv.requires_grad_(), *layout).flatten(1))
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])

@@ -1,46 +1,49 @@
 """What the interpreter cannot show: that the compiler takes every kernel, and what it makes of it."""
 
-import json
 import os
 import re
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import fastbert_kernels
+from tests.kernels.compiling import SHARED_MEMORY, compile_for
 
-SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
-
-
-def compile_for(capability, workload):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compiling", str(capability), workload]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
+# Each takes minutes with nothing in Triton's cache, so they run on request: COMPILE_FOR="80 89 90 100 120".
+CAPABILITIES = [int(capability) for capability in os.environ.get("COMPILE_FOR", "").split()]
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_every_configuration_compiles_and_fits_shared_memory(capability):
-    reports = compile_for(capability, "every_configuration")
+def assert_fit(reports, capability):
     assert [report for report in reports if report["shared"] > SHARED_MEMORY[capability]] == []
+    assert [report for report in reports if report["candidate"] and report["spilled"]] == []
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_configuration_compiles_and_fits(capability):
+    reports = compile_for(capability, "every_configuration")
+    assert_fit(reports, capability)
     sources = "".join(path.read_text() for path in Path(fastbert_kernels.__file__).parent.rglob("*.py"))
     assert set(re.findall(r"def (\w+_kernel)\(", sources)) <= {report["name"] for report in reports}
 
 
 def test_berts_shapes_on_an_h100():
     reports = compile_for(90, "bert_shapes")
+    assert_fit(reports, 90)
     assert [report for report in reports if report["spilled"]] == []
     assert all(report["wgmma"] for report in reports if "PRECISION" in report)
 
-    def longest_loop(name):
-        return max((report for report in reports if report["name"] == name), key=lambda report: report["loop"])
+    def default(name):
+        return next(report for report in reports if report["name"] == name)
+
+    assert default("attention_forward_kernel")["blocks"] == 4
+    assert default("attention_query_gradient_kernel")["blocks"] == 3
+    for report in reports:
+        if "matmul" in report["name"]:
+            assert report["blocks"] >= int(re.search(r" b(\d)", report["candidate"])[1]), report
 
     # Instructions a thread for 64 x 64 scores on 4 warps, which is 32 scores or one word of the mask.
-    forward, mask = longest_loop("attention_forward_kernel"), longest_loop("attention_mask_kernel")
+    forward, mask = default("attention_forward_kernel"), default("attention_mask_kernel")
     tiles = forward["QUERIES"] * forward["KEYS"] / forward["warps"] / 1024
     assert 0 < forward["loop"] / tiles + mask["loop"] * mask["warps"] * 32 / mask["QUERIES"] <= 665
 

@@ -7,7 +7,6 @@ from triton.runtime import interpreter
 from fastbert_kernels import Sequences, add_layer_norm, attention
 from fastbert_kernels.backend import launch
 from fastbert_kernels.linear import kernels
-from fastbert_kernels.linear.launch import PASS_TILE
 from fastbert_kernels.varlen_attention.launch import Attention
 from tests import DEVICE
 from tests.kernels.compare import bounds, randn, run
@@ -59,5 +58,5 @@ def test_layer_norm(last_program_only):
 def test_gelu(last_program_only):
     pre = ending_in(randn(2, 1024).half())
     out = torch.empty_like(pre)
-    launch(kernels.gelu_forward_kernel, (len(pre) // 2,), pre, out, len(pre), WIDTH=1024, **PASS_TILE)
+    launch(kernels.gelu_forward_kernel, (len(pre) // 2,), pre, out, len(pre), WIDTH=1024, ROWS=2, COLUMNS=1024)
     torch.testing.assert_close(out[-2:], torch.nn.functional.gelu(pre[-2:]))

@@ -4,6 +4,7 @@ from fastbert_kernels.dropout import keep_word
 from fastbert_kernels.language import tl, triton
 from fastbert_kernels.varlen_attention.tiles import (
     LOG2_E,
+    PADDING,
     dropped,
     fill_unattended,
     load_keep,
@@ -64,6 +65,12 @@ def attention_forward_kernel(
     V += k_start * K_STRIDE + head * DIM
     queries, keys = first + tl.arange(0, QUERIES), tl.arange(0, KEYS)[None, :]
     rows, row = padded_row(q_tokens, sequences), padded_row(q_start, sequence)
+    if QUERIES > PADDING:
+        # The sequence may own only the first half of this tile's rows of Keep and LogSums.
+        owned = queries < tl.cdiv(q_length, PADDING) * PADDING
+        mask_rows = tl.where(owned, queries, queries - PADDING)
+    else:
+        owned, mask_rows = None, queries
     scale: tl.constexpr = LOG2_E / DIM**0.5
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -79,7 +86,7 @@ def attention_forward_kernel(
         total = total * shrink + tl.sum(weights, 1)
         peak = new_peak
         if Keep is not None:
-            keep = tl.trans(load_keep(Keep + head * words * rows + row, rows, queries, first_key, KEYS))
+            keep = tl.trans(load_keep(Keep + head * words * rows + row, rows, mask_rows, first_key, KEYS))
             weights = dropped(weights, keep, keep_scale)
         v = load_tile(V, K_STRIDE, first_key, k_length, KEYS, DIM)
         out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision=PRECISION)
@@ -89,4 +96,4 @@ def attention_forward_kernel(
     if LogSums is not None:
         # Infinity gives the rows that pad the last tile a weight of zero in backward.
         log_sums = tl.where(queries < q_length, peak + tl.log2(total), float("inf"))
-        tl.store(LogSums + head * rows + row + queries, log_sums)
+        tl.store(LogSums + head * rows + row + queries, log_sums, mask=owned)

@@ -1,0 +1,255 @@
+"""Each op's candidates, and which of them runs: the pinned one, else the one measured on this card, else the first.
+
+Only `fastbert tune` measures. This module reads what it kept.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastbert_kernels.backend import choice
+from fastbert_kernels.language import triton
+
+CACHE_FORMAT = 1
+
+
+class Card(NamedTuple):
+    name: str
+    capability: int
+    multiprocessors: int
+
+
+class Problem(NamedTuple):
+    """All that decides which candidate of an op is fastest on a card."""
+
+    op: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    """For GELU the matmul's depth and width. For attention the head size, and whether a sequence exceeds 128."""
+    scale: int
+    """The bit length of the work to share out: of the tokens for GELU, and of sequences times heads for attention."""
+
+
+class Tile(NamedTuple):
+    """Rows and columns are queries and keys for attention. `registers` caps a thread's, so that more blocks fit."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int = 1
+    registers: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} w{self.warps} s{self.stages}" + f" r{self.registers}" * bool(self.registers)
+
+    def options(self, rows: str, columns: str) -> dict[str, Any]:
+        """A launch's options, under the kernel's names for the two sizes."""
+        options = {rows: self.rows, columns: self.columns, "num_warps": self.warps, "num_stages": self.stages}
+        return options | ({"maxnreg": self.registers} if self.registers and not torch.version.hip else {})
+
+
+class Cublas(NamedTuple):
+    """cuBLAS, and GELU as a pass of its own."""
+
+    tile: Tile
+
+    def __str__(self) -> str:
+        return f"cublas, pass {self.tile}"
+
+
+class Fused(NamedTuple):
+    """A persistent Triton matmul that ends in GELU. It takes `step` of the depth at a time."""
+
+    tile: Tile
+    step: int
+    blocks: int
+    """Programs for each multiprocessor."""
+    descriptors: bool = False
+
+    def __str__(self) -> str:
+        return f"triton {self.tile} k{self.step} b{self.blocks}" + " descriptors" * self.descriptors
+
+
+class Backward(NamedTuple):
+    """Attention's backward: a program for each sequence and head, which takes all its keys a block at a time.
+
+    Given `queries` and `keys`, sequences of more than one block go to two other kernels with those tiles instead.
+    """
+
+    whole: Tile
+    queries: Tile | None = None
+    keys: Tile | None = None
+
+    def __str__(self) -> str:
+        return f"{self.whole}, " + (f"queries {self.queries}, keys {self.keys}" if self.keys else "one pass")
+
+
+Candidate = Tile | Cublas | Fused | Backward
+
+# Each candidate stands with the compute capabilities that it is offered on, where it compiles with no spills.
+# Those for ANY card fit the 99 KB of shared memory of consumer cards. A card's first is its default.
+ANY = ()
+GELU: dict[int, list[tuple[Candidate, tuple[int, ...]]]] = {
+    # By bytes an element.
+    2: [
+        (Cublas(Tile(8, 256, 4)), ANY),
+        (Cublas(Tile(4, 1024, 8)), ANY),
+        (Fused(Tile(128, 128, 8, 3, 128), 64, 2, descriptors=True), (90, 100)),
+        (Fused(Tile(128, 128, 4, 3, 255), 64, 2, descriptors=True), (90, 100)),
+        (Fused(Tile(64, 128, 4, 4, 168), 32, 3, descriptors=True), (90, 100)),
+        (Fused(Tile(128, 128, 8, 3, 255), 64, 1), ANY),
+        (Fused(Tile(128, 128, 4, 3, 255), 32, 2), (80, 89)),
+    ],
+    4: [(Cublas(Tile(8, 256, 4)), ANY), (Fused(Tile(64, 64, 8, 2, 128), 16, 2), ANY)],
+}
+# By bytes an element and padded head size. No forward tile has fewer queries than a backward tile.
+ATTENTION_FORWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]]] = {
+    (2, 64): [
+        (Tile(64, 64, 4, 2, 128), (90,)),
+        (Tile(64, 64, 4, 3), ANY),
+        (Tile(128, 64, 8, 3, 128), (90,)),
+        (Tile(128, 64, 4, 2, 255), (80, 89)),
+    ],
+    (2, 128): [(Tile(64, 64, 4, 2), ANY)],
+    (4, 64): [(Tile(32, 32, 8, 2), ANY)],
+    (4, 128): [(Tile(32, 32, 8, 1), ANY)],
+}
+ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]]] = {
+    (2, 64): [
+        *(
+            (Backward(Tile(32, 128, 8, 3), queries, keys), (90,))
+            for queries in (Tile(64, 64, 4, 3, 168), Tile(64, 32, 4, 3, 128))
+            for keys in (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, 168))
+        ),
+        (Backward(Tile(32, 128, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), ANY),
+        (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), ANY),
+        (Backward(Tile(32, 128, 8, 3)), ANY),
+    ],
+    (2, 128): [(Backward(Tile(32, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)), ANY)],
+    (4, 64): [(Backward(Tile(16, 32, 8), Tile(32, 32, 8), Tile(16, 32, 8)), ANY)],
+    (4, 128): [(Backward(Tile(16, 32, 8), Tile(32, 32, 8), Tile(16, 32, 8)), ANY)],
+}
+
+_pinned: Mapping[str, str] | None = None
+
+
+@cache
+def card(device: torch.device) -> Card:
+    """Without one, in Triton's interpreter or on meta tensors, the candidates are an H100's."""
+    if device.type != "cuda":
+        return Card(device.type, 90, 132)
+    found = torch.cuda.get_device_properties(device)
+    return Card(found.name, 0 if torch.version.hip else found.major * 10 + found.minor, found.multi_processor_count)
+
+
+def matmul_order() -> str:
+    return choice("FASTBERT_MATMUL", "auto", "cublas", "triton")
+
+
+def offered(problem: Problem, device: torch.device) -> dict[str, Any]:
+    """The candidates by name, the default first."""
+    size, capability = problem.dtype.itemsize, card(device).capability
+    if problem.op.startswith("gelu"):
+        # A descriptor's rows start on multiples of 16 bytes.
+        aligned = not any(length * size % 16 for length in problem.shape)
+        kinds = {"auto": (Cublas, Fused), "cublas": (Cublas,), "triton": (Fused,)}[matmul_order()]
+        table = [
+            (candidate, cards)
+            for candidate, cards in GELU[size]
+            if isinstance(candidate, kinds) and (aligned or not getattr(candidate, "descriptors", False))
+        ]
+    else:
+        tables = ATTENTION_FORWARD if problem.op == "attention forward" else ATTENTION_BACKWARD
+        table = tables[size, 64 if problem.shape[0] <= 64 else 128]
+    return {str(candidate): candidate for candidate, cards in table if cards == ANY or capability in cards}
+
+
+def chosen(op: str, like: Tensor, shape: tuple[int, ...], work: Any) -> Any:
+    """The candidate for a launch on tensors like this one. It runs for each layer in each step."""
+    # A symbolic size is not looked at, since torch.compile would then compile again whenever it changed.
+    scale = work.bit_length() if isinstance(work, int) else 0
+    return _chosen(op, like.dtype, shape, scale, like.device, os.environ.get("FASTBERT_MATMUL"))
+
+
+@cache
+def _chosen(op: str, dtype: torch.dtype, shape: tuple[int, ...], scale: int, device: torch.device, _: Any) -> Any:
+    problem = Problem(op, dtype, shape, scale)
+    return offered(problem, device)[in_force(problem, device)]
+
+
+def in_force(problem: Problem, device: torch.device) -> str:
+    name = measured(problem, device) if _pinned is None else _pinned.get(problem.op)
+    names = list(offered(problem, device))
+    return name if name in names else names[0]
+
+
+@contextmanager
+def pinned(choices: Mapping[str, str]) -> Iterator[None]:
+    """Run these candidates, by op and name, in every thread and whatever the cache says.
+
+    An op that is left out, or whose candidate this card does not offer, takes its default.
+    """
+    global _pinned
+    before, _pinned = _pinned, dict(choices)
+    _chosen.cache_clear()
+    try:
+        yield
+    finally:
+        _pinned = before
+        _chosen.cache_clear()
+
+
+def cache_key(problem: Problem) -> str:
+    order = matmul_order() if problem.op.startswith("gelu") else "auto"
+    return f"{problem.op} {problem.dtype} {list(problem.shape)} 2^{problem.scale} {order}"
+
+
+def measured(problem: Problem, device: torch.device) -> str | None:
+    """The winner at this scale, or else at the next one up or down."""
+    for step in (0, 1, -1):
+        name = remembered(device).get(cache_key(problem._replace(scale=problem.scale + step)))
+        if isinstance(name, str) and name in offered(problem, device):
+            return name
+    return None
+
+
+def cache_path(device: torch.device) -> Path:
+    """A file for each card, and each version of torch, Triton and these kernels."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.path.expanduser(os.environ.get("FASTBERT_CACHE") or f"{home}/fastbert")
+    versions = (CACHE_FORMAT, card(device), torch.__version__, getattr(triton, "__version__", None), _source_digest())
+    name = "".join(letter if letter.isalnum() else "-" for letter in card(device).name)
+    return Path(folder, f"{name}-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}.json")
+
+
+@cache
+def _source_digest() -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
+
+
+def read_cache(device: torch.device) -> dict[str, Any]:
+    """A file that is missing or damaged holds nothing: what it held can be measured again."""
+    try:
+        entries = json.loads(cache_path(device).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return entries if isinstance(entries, dict) else {}
+
+
+@cache
+def remembered(device: torch.device) -> dict[str, Any]:
+    """What this process knows of the card. The file is read once, so another process cannot change a run."""
+    return read_cache(device)
+
+
+def remember(device: torch.device, entries: Mapping[str, Any]) -> None:
+    remembered(device).update(entries)
+    _chosen.cache_clear()
