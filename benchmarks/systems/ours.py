@@ -21,7 +21,8 @@ from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.tasks import pretraining
 from fastbert.tasks.finetuning.sentences import Classify
-from fastbert.train.engine import MOST_TOKENS, Engine
+from fastbert.train.engine import Engine
+from fastbert.train.plan import Load, plan_training
 from fastbert.train.ranks import join_ranks
 from fastbert.train.settings import EngineSettings
 
@@ -41,12 +42,14 @@ class OnEngine(System):
         self.to_batch = _class_batch if finetuning else pretraining.to_batch
         # The task's loss reads the model and the batch alone, so it needs no file.
         loss_sums = object.__new__(Classify).loss_sums if finetuning else pretraining.loss_sums
-        self.settings = EngineSettings(batch_size=workload.sequences, **flags)
-        self.engine = Engine(model, loss_sums, self.settings, join_ranks(), micro_size=workload.sequences)
+        settings = EngineSettings(batch_size=workload.sequences, micro_batch_size=workload.sequences, **flags)
+        load = Load(workload.longest, (workload.shortest + workload.longest) / 2, 0.0 if finetuning else 0.15)
+        plan = plan_training(model, settings, join_ranks(), load, 20_000)
+        self.engine = Engine(model, loss_sums, settings, join_ranks(), plan)
 
     def prepare(self, examples: Sequence[MaskedExamples]) -> list[Batch]:
         batches = map(self.to_batch, examples)
-        return [(batch.rounded_up() if self.settings.cuda_graphs else batch).map(pin) for batch in batches]
+        return [(batch.rounded_up() if self.engine.plan.graphs else batch).map(pin) for batch in batches]
 
     def step(self, batch: Batch) -> Tensor:
         return self.engine.step([batch], LR).sum()
@@ -71,7 +74,7 @@ class Embedding(System):
 
     def _batches(self, examples: MaskedExamples) -> tuple[list[Batch], np.ndarray]:
         order, starts, batches = np.argsort(-examples.lengths), offsets(examples.lengths), []
-        groups = examples.lengths[order].cumsum() // MOST_TOKENS[self.runner.device.type]
+        groups = examples.lengths[order].cumsum() // self.runner.pass_tokens
         for numbers in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
             rows = ranges(starts[numbers], examples.lengths[numbers])
             ids, segments = examples.input_ids[rows], examples.token_type_ids[rows]

@@ -1,12 +1,16 @@
 """Runs a model over batches, with no gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastbert.errors import require
 from fastbert.model.batch import Batch
+from fastbert.train.graphs import Graphs, rounding_tolerance
+from fastbert.train.plan import inference_tokens
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import GraphChoice
 
@@ -15,13 +19,27 @@ class Runner:
     """Takes over `model`, and moves it to this rank's device."""
 
     def __init__(self, model: Any, ranks: Ranks, precision: str, cuda_graphs: GraphChoice = "auto") -> None:
-        self.model, self.device = model.to(ranks.device, ranks.dtype(precision)).eval(), ranks.device
+        self.device, dtype = ranks.device, ranks.dtype(precision)
+        require(self.device.type == "cuda" or cuda_graphs is not True, "--cuda_graphs true needs a GPU")
+        self.pass_tokens = inference_tokens(model, ranks, dtype)
+        """The tokens in a pass that fits, and beyond which none is faster."""
+        self.model = model.to(self.device, dtype).eval()
+        self.graphs: Graphs | None = None
+        if self.device.type == "cuda" and cuda_graphs:
+            self.graphs = Graphs("inference", self.device, cuda_graphs == "auto", (), rounding_tolerance(dtype))
+            self.graph_tokens = 20_000 if cuda_graphs == "auto" else float("inf")
 
     @torch.inference_mode()
     def __call__(self, function: Callable[[Any, Batch], Tensor], batch: Batch) -> Tensor:
         """`function(model, batch)` for a batch on the host. The result stays on the device.
 
         The batch may gain slack: tokens, read rows, empty sequences and examples, and IGNORED labels and targets.
-        The result may then have more rows, after the real ones. `function` must not wait for the device.
+        The result may then have more rows, after the real ones. `function` must not wait for the device, and is
+        replayed from a graph only if it is the same function each time.
         """
-        return function(self.model, batch.to(self.device))
+        if self.graphs and self.graphs.on and len(batch.input_ids) < self.graph_tokens:
+            rounded = batch.rounded_up(sequences=True).pinned_for(self.device)
+            return self.graphs.or_uncaptured(
+                partial(self.graphs.run_batch, function, partial(function, self.model), rounded)
+            )
+        return function(self.model, batch.pinned_for(self.device).to(self.device))

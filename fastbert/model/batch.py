@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastbert_kernels import Sequences
+from fastbert_kernels.sequences import Rows, Sequences
 
 IGNORED = -100
 # A task knows which fields it has filled, so they are typed as if they were always there.
@@ -20,13 +19,6 @@ class PackedTokens(NamedTuple):
     input_ids: Tensor
     position_ids: Tensor
     token_type_ids: Tensor
-    sequences: Sequences
-
-
-class Rows(NamedTuple):
-    """Some of the packed rows, in order, and how many of them each sequence has."""
-
-    indices: Tensor
     sequences: Sequences
 
 
@@ -111,25 +103,45 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def rounded_up(self) -> "Batch":
-        """The same batch with slack tokens, rows and labels, in one of a few sizes, as a CUDA graph needs."""
+    def pinned_for(self, device: torch.device) -> "Batch":
+        """In memory that `device` can copy from while the host goes on."""
+        if device.type != "cuda":
+            return self
+        # A new thread starts on GPU 0, where pinning would make a second CUDA context.
+        with torch.cuda.device(device):
+            return self.map(torch.Tensor.pin_memory)
 
-        def padded(vector: Tensor | None, bits: int, fill: int = 0) -> Any:
-            return (
-                vector if vector is None else F.pad(vector, (0, _round_up(len(vector), bits) - len(vector)), value=fill)
-            )
+    def rounded_up(self, sequences: bool = False) -> "Batch":
+        """The same batch with slack tokens, rows and labels, in one of a few sizes, as a CUDA graph needs.
 
-        return replace(
-            self,
-            input_ids=padded(self.input_ids, bits=4),
-            position_ids=padded(self.position_ids, bits=4),
-            token_type_ids=padded(self.token_type_ids, bits=4),
-            max_seqlen=_round_up(max(self.max_seqlen, 128), bits=1),
-            read_rows=padded(self.read_rows, bits=3),
-            max_read_rows=_round_up(max(self.max_read_rows, 128), bits=1),
-            token_labels=padded(self.token_labels, bits=3, fill=IGNORED),
-            label_rows=padded(self.label_rows, bits=3),
-        )
+        With `sequences` it gains empty sequences and examples too, which only inference can take.
+        """
+        changes: dict[str, Any] = {
+            "max_seqlen": _round_up(max(self.max_seqlen, 128), bits=1),
+            "max_read_rows": _round_up(max(self.max_read_rows, 128), bits=1),
+        }
+
+        def pad(name: str, bits: int, fill: float = 0, least_slack: int = 0) -> None:
+            if (tensor := getattr(self, name)) is not None:
+                slack = _round_up(len(tensor) + least_slack, bits) - len(tensor)
+                changes[name] = torch.cat([tensor, tensor.new_full((slack, *tensor.shape[1:]), fill)])
+
+        def pad_cumulative(name: str) -> None:
+            if (cumulative := getattr(self, name)) is not None:
+                slack = _round_up(len(cumulative) - 1, bits=2) - len(cumulative) + 1
+                changes[name] = torch.cat([cumulative, cumulative[-1:].expand(slack)])
+
+        # An empty sequence's first row is the one after the last real row, so there must be one.
+        for name in ("input_ids", "position_ids", "token_type_ids"):
+            pad(name, bits=4, least_slack=sequences)
+        pad("read_rows", bits=3, least_slack=sequences)
+        pad("token_labels", bits=3, fill=IGNORED, least_slack=sequences)
+        pad("label_rows", bits=3, least_slack=sequences)
+        if sequences:
+            pad("targets", bits=2, fill=IGNORED)
+            for name in ("cu_seqlens", "cu_read_rows", "cu_choices"):
+                pad_cumulative(name)
+        return replace(self, **changes)
 
 
 def _round_up(size: int, bits: int) -> int:

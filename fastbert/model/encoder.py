@@ -1,7 +1,7 @@
 """BERT's encoder over packed tokens. It runs on the modules, and so the parameter names, of transformers."""
 
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,126 +12,110 @@ from torch.utils.checkpoint import checkpoint
 
 from fastbert.model.batch import PackedTokens, Rows
 from fastbert.model.embeddings import embed
-from fastbert.model.families import dropout_rate, layers_of, parts_of
-from fastbert.model.flat import call_with_weights
-from fastbert_kernels import (
-    BlockWeights,
-    Sequences,
-    add_layer_norm,
-    attention_block,
-    cross_attention,
-    feed_forward_block,
-)
-
-Context = tuple[Tensor, Sequences]
+from fastbert.model.families import LayerParts, dropout_rate, layers_of, parts_of
+from fastbert_kernels import Sequences, add_layer_norm, cross_attention
+from fastbert_kernels.blocks.whole import LayerSettings, LayerWeights, Layout, encoder_layer
+from fastbert_kernels.dropout import Seeds
 
 
-def encode(bert: Any, tokens: PackedTokens, rows: Rows | None = None) -> Tensor:
-    """A BertModel's last hidden state, [tokens, width], or only `rows` of it.
+class WeightHolder(nn.Module):
+    """Stands in the place of a layer whose weights it keeps."""
+
+    module: nn.Module
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(weights, *arguments)`, with the layer's LayerWeights."""
+        raise NotImplementedError
+
+
+def encode(base_model: Any, tokens: PackedTokens, rows: Rows | None = None) -> Tensor:
+    """The last hidden state, [tokens, width], or only `rows` of it.
 
     For other rows the last layer then computes nothing but keys and values.
     """
-    return deque(layer_outputs(bert, embed(bert, tokens), tokens.sequences, rows), maxlen=1).pop()
+    return deque(layer_outputs(base_model, embed(base_model, tokens), tokens.sequences, rows), maxlen=1).pop()
 
 
 def layer_outputs(
-    bert: Any,
+    base_model: Any,
     hidden: Tensor,
     sequences: Sequences,
     rows: Rows | None = None,
     keys: Rows | None = None,
     called: Container[nn.Module] = (),
+    observe: Callable[[Tensor], Tensor] | None = None,
 ) -> Iterator[Tensor]:
     """Each layer's output, and only `rows` of the last one's. Only `keys` are attended to.
 
     A layer in `called` has its linear maps called, where otherwise their weights are read, and so has a norm or
-    a dropout that is in it too.
+    a dropout that is in it too. Each output passes through `observe`, which must keep its values.
     """
-    layers = layers_of(bert)
-    for depth, layer in enumerate(layers, start=1):
-        function = partial(_call_layer, called) if layer in called else _fuse_layer
-        arguments = (layer, _select_rows, function, hidden, sequences, rows if depth == len(layers) else None, keys)
-        # transformers marks the layers, perhaps only some, and says how to recompute. A flattened layer has no mark.
+    layers = list(layers_of(base_model))
+    seeds, narrow = Seeds(len(layers)), None
+    training = base_model.training and torch.is_grad_enabled()
+    all_marked = training and vars(base_model).get("gradient_checkpointing")
+    for depth, layer in enumerate(layers):
+        layout = Layout(sequences, rows if depth == len(layers) - 1 else None, keys)
+        run = partial(_run_layer, layer, layout, called, seeds, depth)
+        # transformers marks the layers, perhaps only some, and says how to recompute. A WeightHolder has no mark.
         marks = vars(layer)
-        if (
-            bert.training
-            and marks.get("gradient_checkpointing", bert.gradient_checkpointing)
-            and torch.is_grad_enabled()
-        ):
+        if training and marks.get("gradient_checkpointing", all_marked):
             recompute = marks.get("_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
-            hidden = recompute(call_with_weights, *arguments)
+            hidden, narrow = recompute(partial(_first_output, run), hidden), None
         else:
-            hidden = call_with_weights(*arguments)
+            hidden, narrow = run(hidden, narrow)
+        hidden = observe(hidden) if observe else hidden
         yield hidden
 
 
-def _select_rows(
-    layer: Any, function: Any, hidden: Tensor, sequences: Sequences, rows: Rows | None, keys: Rows | None
-) -> Tensor:
-    def select(chosen: Rows | None) -> Context:
-        return (hidden, sequences) if chosen is None else (hidden.index_select(0, chosen.indices), chosen.sequences)
-
-    return function(layer, *select(rows), None if rows is None and keys is None else select(keys))
+def _first_output(run: Callable[..., tuple[Tensor, Any]], hidden: Tensor) -> Tensor:
+    return run(hidden, None)[0]
 
 
-def _fuse_layer(layer: Any, hidden: Tensor, sequences: Sequences, context: Context | None) -> Tensor:
+def _run_layer(
+    layer: Any, layout: Layout, called: Container[nn.Module], seeds: Seeds, depth: int, hidden: Tensor,
+    narrow: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """`narrow` is `hidden` in 16 bits, if the layer before has left that."""
+    if isinstance(layer, WeightHolder):
+        return layer(encoder_layer, _settings(parts_of(layer.module)), hidden, narrow, layout, seeds, depth)
     parts = parts_of(layer)
-    projections = (parts.query, parts.key, parts.value)
-    qkv = join([linear.weight for linear in projections]), join([linear.bias for linear in projections])
-    hidden = attention_block(
-        hidden,
-        _block_weights(*qkv, parts.attention_output, parts.attention_norm),
-        sequences,
-        parts.heads,
-        context=context,
-        attention_dropout_p=parts.attention_rate,
-        dropout_p=dropout_rate(parts.attention_output_dropout),
-        eps=parts.attention_norm.eps,
+    if layer in called:
+        return _call_layer(parts, called, hidden, layout), None
+    return encoder_layer(LayerWeights(layer_parameters(parts)), _settings(parts), hidden, narrow, layout, seeds, depth)
+
+
+def layer_parameters(parts: LayerParts) -> list[Tensor]:
+    """In the order of LayerWeights, with Q, K and V apart."""
+    owners = (parts.query, parts.key, parts.value, parts.attention_output, parts.attention_norm)
+    pairs = [_weight_and_bias(owner) for owner in (*owners, parts.intermediate, parts.output, parts.output_norm)]
+    weights, biases = zip(*pairs[:3], strict=True)
+    return [*weights, *biases, *(tensor for pair in pairs[3:] for tensor in pair)]
+
+
+def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor]:
+    """`_parameters` skips nn.Module's slow attribute lookup. DataParallel's replicas have plain attributes."""
+    own = module._parameters
+    return (own["weight"], own["bias"]) if "weight" in own else (module.weight, module.bias)
+
+
+def _settings(parts: LayerParts) -> LayerSettings:
+    first, second = dropout_rate(parts.attention_output_dropout), dropout_rate(parts.output_dropout)
+    return LayerSettings(
+        parts.heads, parts.attention_rate, first, parts.attention_norm.eps, second, parts.output_norm.eps
     )
-    weights = _block_weights(parts.intermediate.weight, parts.intermediate.bias, parts.output, parts.output_norm)
-    return feed_forward_block(hidden, weights, dropout_p=dropout_rate(parts.output_dropout), eps=parts.output_norm.eps)
 
 
-def _call_layer(
-    called: Container[nn.Module], layer: Any, hidden: Tensor, sequences: Sequences, context: Context | None
-) -> Tensor:
+def _call_layer(parts: LayerParts, called: Container[nn.Module], hidden: Tensor, layout: Layout) -> Tensor:
     def finish(out: Tensor, dropout: Any, norm: Any, residual: Tensor) -> Tensor:
         if norm in called or dropout in called:
             return norm((out if dropout is None else dropout(out)) + residual)
         return add_layer_norm(out, residual, norm.weight, norm.bias, dropout_p=dropout_rate(dropout), eps=norm.eps)
 
-    parts, (tokens, keys) = parts_of(layer), context or (hidden, sequences)
+    hidden, tokens = layout.select(hidden)
+    tokens = hidden if tokens is None else tokens
     q = parts.query(hidden).unflatten(1, (parts.heads, -1))
     kv = torch.stack([parts.key(tokens), parts.value(tokens)], 1).unflatten(2, (parts.heads, -1))
-    attended = cross_attention(q, kv, sequences, keys, parts.attention_rate).flatten(1)
+    attended = cross_attention(q, kv, layout.queried, layout.attended, parts.attention_rate).flatten(1)
     hidden = finish(parts.attention_output(attended), parts.attention_output_dropout, parts.attention_norm, hidden)
     return finish(parts.output(F.gelu(parts.intermediate(hidden))), parts.output_dropout, parts.output_norm, hidden)
-
-
-def _block_weights(in_weight: Tensor, in_bias: Tensor, dense: Any, norm: Any) -> BlockWeights:
-    return BlockWeights(in_weight, in_bias, dense.weight, dense.bias, norm.weight, norm.bias)
-
-
-def join(parts: Sequence[Tensor]) -> Tensor:
-    """torch.cat, with no copy when the parts already follow each other in one flat parameter."""
-    if torch.compiler.is_compiling() or parts[0]._base is None:
-        return torch.cat(list(parts))
-    first = parts[0]
-    adjacent = all(
-        part._base is first._base
-        and part.is_contiguous()
-        and part.storage_offset() == first.storage_offset() + index * first.numel()
-        for index, part in enumerate(parts)
-    )
-    return _Adjacent.apply(*parts) if adjacent else torch.cat(list(parts))
-
-
-class _Adjacent(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parts: Tensor) -> Tensor:
-        ctx.parts, first = len(parts), parts[0].detach()
-        return first.as_strided((len(parts) * len(first), *first.shape[1:]), first.stride())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return grad.chunk(ctx.parts)

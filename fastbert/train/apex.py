@@ -62,7 +62,7 @@ class ApexStep:
             for piece, view in zip(shard.pieces, views, strict=True):
                 view.grad = clipped[piece.start : piece.end]
         for group in self.optimizer.param_groups:
-            group.update(lr=hyper.lr, step=int(updates))
+            group.update(lr=float(hyper.lr), step=int(updates))
         self.optimizer.step()
         self.optimizer.zero_grad()
         updates += 1

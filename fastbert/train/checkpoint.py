@@ -95,6 +95,7 @@ def save(checkpoints: Path, step: int, engine: Engine, tokenizer: Any, keep: int
             save_file(tensors, folder / f"{kind}.safetensors")
         checksums = {str(path.relative_to(folder)): _checksum(path) for path in _files(folder)}
         state = {"format_version": FORMAT_VERSION, "step": step, "counters": counters, "crc32": checksums}
+        state["tuning"] = engine.tuning
         (folder / "state.json").write_text(json.dumps(state, indent=1))
 
     def write() -> None:
@@ -107,9 +108,13 @@ def save(checkpoints: Path, step: int, engine: Engine, tokenizer: Any, keep: int
     engine.ranks.on_leader(write)
 
 
+def read_state(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "state.json").read_bytes())
+
+
 def _damage(folder: Path) -> str | None:
     try:
-        state = json.loads((folder / "state.json").read_bytes())
+        state = read_state(folder)
         version = state["format_version"]
         require(version == FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
         return next(
@@ -154,6 +159,6 @@ def load(folder: Path, engine: Engine, weights: bool = True) -> int:
         odd = ranks.gather(odd)[0]
         require(not odd, f"{folder} is of another model: its {odd[:1]} is missing or has another shape")
         optimizer.distribute(kind, tensors)
-    state = ranks.on_leader(lambda: json.loads((folder / "state.json").read_bytes()))
+    state = ranks.on_leader(lambda: read_state(folder))
     optimizer.restore_counters(state["counters"])
     return state["step"]

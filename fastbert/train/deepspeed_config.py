@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fastbert.errors import InputError, require
+from fastbert.train.plan import Plan
 from fastbert.train.settings import EngineSettings
 
 # Keys that change speed or reporting and never the result.
@@ -42,36 +43,33 @@ FLAGS = {
 }
 
 
-def deepspeed_config(settings: EngineSettings, dtype: torch.dtype, ranks: int, micro_size: int, passes: int) -> Any:
-    # With one pass on one rank nothing is ever added to a gradient, and an fp32 copy of it would be wasted.
-    sums = ranks > 1 or passes > 1
+def deepspeed_config(settings: EngineSettings, plan: Plan) -> Any:
     config: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": micro_size,
-        "gradient_accumulation_steps": passes,
+        "train_micro_batch_size_per_gpu": plan.micro_size,
+        "gradient_accumulation_steps": plan.passes,
         # Clipping and loss scaling happen in the fused optimizer step, on the device.
         "gradient_clipping": 0.0,
-        "bf16": {"enabled": dtype == torch.bfloat16},
-        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},
+        "bf16": {"enabled": plan.dtype == torch.bfloat16},
+        "fp16": {"enabled": plan.dtype == torch.float16, "loss_scale": 1},
+        "communication_data_type": "fp32",
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {
-            "stage": settings.zero,
-            "overlap_comm": ranks > 1,
-            "contiguous_gradients": True,
+            "stage": plan.zero,
+            "overlap_comm": True,
             # Smaller than any flat parameter, which is then reduced where it lies, with no copy into a bucket.
             "reduce_bucket_size": 8,
-            # Below stage 3 this would be one all-reduce for each rank's slice, where off it is one for each layer.
-            "reduce_scatter": settings.zero == 3,
             "stage3_param_persistence_threshold": 0,
             # Otherwise every layer would stay gathered from forward until backward.
             "stage3_max_reuse_distance": 0,
             # About one layer of BERT-large.
             "stage3_prefetch_bucket_size": 1 << 24,
+            "contiguous_gradients": True,
         },
         # This timer waits for the device twice a step.
         "timers": {"throughput": {"enabled": False}},
     }
-    if sums:
-        config |= {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
+    if plan.zero == 3:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
     if settings.deepspeed_config:
         _merge(config, settings)
     return config
@@ -93,6 +91,7 @@ def _merge(config: dict[str, Any], settings: EngineSettings) -> None:
         "train_batch_size": settings.batch_size,
         "gradient_clipping": settings.max_grad_norm,
         "fp16.loss_scale": 0,
+        "data_types.grad_accum_dtype": "fp32",
         "zero_optimization.offload_optimizer.device": "cpu" if settings.offload else "none",
         "optimizer.type": settings.optimizer,
     }

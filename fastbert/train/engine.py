@@ -1,113 +1,104 @@
-"""One optimizer step of a BERT on the DeepSpeed engine."""
+"""One optimizer step of a BERT: alone, or under DeepSpeed ZeRO."""
 
+import contextlib
 import copy
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastbert.errors import require
 from fastbert.model.batch import Batch
-from fastbert.model.flat import FlatWeights, flatten_model
 from fastbert.train.deepspeed_config import deepspeed_config
-from fastbert.train.graphs import GraphedLoss
+from fastbert.train.flat import FlatLayer, FlatModel
+from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.optimizer import Optimizer
+from fastbert.train.partition import BatchFunction, Unpartitioned
+from fastbert.train.plan import Load, Plan, plan_training
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import EngineSettings
-
-BatchFunction = Callable[[Any, Batch], Tensor]
-# Beyond these a larger pass is no faster.
-MOST_TOKENS = {"cuda": 32_768, "cpu": 4096}
-
-
-def micro_batch_size(settings: EngineSettings, config: Any, seq_len: int, ranks: Ranks) -> int:
-    """The flag's value, or as many full rows as fit in about half of the smallest device's memory."""
-    if settings.micro_batch_size:
-        return settings.micro_batch_size
-    tokens = MOST_TOKENS[ranks.device.type]
-    if ranks.device.type == "cuda":
-        layer = (8 * config.hidden_size + 2 * config.intermediate_size) * ranks.dtype(settings.precision).itemsize
-        layer += config.num_attention_heads * seq_len // 8
-        memory = min(ranks.gather(torch.cuda.get_device_properties(ranks.device).total_memory))
-        tokens = min(tokens, memory // 2 // (layer * (config.num_hidden_layers + 2)))
-    return max(1, tokens // seq_len)
-
-
-class _Runner(nn.Module):
-    """What DeepSpeed wraps."""
-
-    def __init__(self, model: FlatWeights) -> None:
-        super().__init__()
-        self.model = model
-        self.graphs: GraphedLoss | None = None
-
-    def forward(self, function: BatchFunction, batch: Batch) -> Tensor:
-        return self.graphs(batch) if self.graphs and self.training else self.model(function, batch)
+from fastbert_kernels import tuning
 
 
 class Engine:
-    """Takes over `model`, a transformers BERT in fp32 on the host. `loss_sums` gives a sum for each loss."""
+    """Takes over `model`, a transformers model in fp32 on the host. `loss_sums` gives a sum for each loss."""
 
     def __init__(
-        self, model: Any, loss_sums: BatchFunction, settings: EngineSettings, ranks: Ranks, micro_size: int
+        self, model: Any, loss_sums: BatchFunction, settings: EngineSettings, ranks: Ranks, plan: Plan
     ) -> None:
-        self.loss_sums, self.ranks = loss_sums, ranks
-        require(not settings.cuda_graphs or ranks.device.type == "cuda", "--cuda_graphs needs a GPU")
-        share = -(-settings.batch_size // ranks.count)
-        self.passes = -(-share // micro_size)
-        self.micro_size = -(-share // self.passes)
-        config = deepspeed_config(settings, ranks.dtype(settings.precision), ranks.count, self.micro_size, self.passes)
-        require(importlib.util.find_spec("deepspeed"), "training needs DeepSpeed, which is installed on Linux only")
-        # Importing DeepSpeed takes seconds, so every check comes first.
-        from fastbert.train import zero
-
+        self.loss_sums, self.ranks, self.plan = loss_sums, ranks, plan
+        self.tuning: dict[str, Any] | None = None
+        """What was measured on the card, for a checkpoint to keep."""
         self.plain_model = copy.deepcopy(model) if ranks.leader else None
         model.base_model.gradient_checkpointing = settings.activation_checkpointing
-        self.runner = _Runner(flatten_model(model, ranks.count))
-        units = [module for module in self.runner.modules() if isinstance(module, FlatWeights)]
-        for layer in units[1:]:
-            layer.regather_for_backward = settings.zero == 3 and not settings.activation_checkpointing
-        if settings.cuda_graphs:
-            self.runner.graphs = GraphedLoss(self.runner.model, loss_sums, accumulates=self.passes > 1)
-        self.zero = zero.start(self.runner, [unit.flat for unit in units], config, ranks, self._optimizer_step)
-        self.optimizer = Optimizer(units, self.zero, settings)
-        # DeepSpeed made its master weights from weights that it had already rounded.
+        self.model = FlatModel(model, ranks.count).train()
+        for layer in self.model.modules():
+            if isinstance(layer, FlatLayer):
+                layer.recompute, layer.regather_for_backward = plan.recompute, not settings.activation_checkpointing
+        self.partition = _partition(self.model, settings, ranks, plan)
+        self.optimizer = Optimizer(self.partition, settings)
+        # The masters were made from weights that had already been rounded.
         self.optimizer.distribute("master", self.plain_model.state_dict() if self.plain_model else {})
-        self.runner.train()
 
-    def _optimizer_step(self) -> None:
-        self.grad_norm = self.optimizer.step(self.lr)
+        self.pass_graphs: Graphs | None = None
+        self.update_graphs: Graphs | None = None
+        if plan.graphs:
+            checked, buffers = settings.cuda_graphs == "auto", self.partition.buffers
+            gradients = [
+                slot.view(flat) for unit, flat in zip(self.model.units, buffers, strict=True) for slot in unit.slots
+            ]
+            self.pass_graphs = Graphs("training", ranks.device, checked, gradients, rounding_tolerance(plan.dtype))
+            if self.optimizer.capturable:
+                self.update_graphs = Graphs("the optimizer", ranks.device, checked, self.optimizer.state())
 
     def step(self, batches: Sequence[Batch], lr: float) -> Tensor:
-        """Train on this rank's `passes` batches. Returns its share of each mean loss, and never waits for the device.
+        """Train on this rank's `plan.passes` batches. Returns its share of each mean loss, and sets `grad_norm`.
 
+        It waits for the device only to check a new graph. With `plan.graphs` the batches should be rounded up.
         A batch whose counts are all zero only keeps this rank in step with the others, and adds nothing.
         """
-        self.lr, device = lr, self.ranks.device
-        counts = torch.tensor(
-            [batch.counts for batch in batches], dtype=torch.float32, pin_memory=device.type == "cuda"
-        )
-        counts = counts.to(device, non_blocking=True)
+        counts = self._send([batch.counts for batch in batches], torch.float32)
         weights = (counts > 0) / self.ranks.sum(counts.sum(0)).clamp(min=1)
-        scale = self.optimizer.counters["loss_scale"].float() * self.zero.divisor
-        losses = []
-        for batch, weight in zip(batches, weights, strict=True):
-            shares = self.zero.engine(self.loss_sums, batch.to(device)) * weight
-            self.zero.backward(shares.sum() * scale)
-            self.zero.engine.step()
-            losses.append(shares.detach())
-        return torch.stack(losses).sum(0)
+        passes = partial(self._passes, batches, weights)
+        shares = self.pass_graphs.or_uncaptured(passes) if self.pass_graphs else passes()
+        self.partition.end_step(partial(self._update, self._send(lr, torch.float64)))
+        return shares
+
+    def _passes(self, batches: Sequence[Batch], weights: Tensor) -> Tensor:
+        self.partition.begin_step()
+        passes = enumerate(zip(batches, weights, strict=True), start=1)
+        shares = [self._pass(batch, weight, last=number == len(batches)) for number, (batch, weight) in passes]
+        return torch.stack(shares).sum(0) if len(shares) > 1 else shares[0]
+
+    def _send(self, values: Any, dtype: torch.dtype) -> Tensor:
+        device = self.ranks.device
+        return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+    def _pass(self, batch: Batch, weight: Tensor, last: bool) -> Tensor:
+        def forward_and_backward(batch: Batch, weight: Tensor) -> Tensor:
+            shares = self.partition.forward(self.loss_sums, batch) * weight
+            self.partition.backward(shares.sum() * self.optimizer.counters["loss_scale"].float(), last)
+            return shares.detach()
+
+        if self.pass_graphs:
+            return self.pass_graphs.run_batch(self.loss_sums, forward_and_backward, batch, weight)
+        return forward_and_backward(batch.to(self.ranks.device), weight)
+
+    def _update(self, lr: Tensor) -> None:
+        step = self.optimizer.step
+        self.grad_norm = self.update_graphs(None, step, lr) if self.update_graphs else step(lr)
 
     @torch.no_grad()
     def apply(self, function: BatchFunction, batch: Batch) -> Tensor:
         """`function(model, batch)` with dropout off. Under ZeRO-3 all ranks must call it equally often."""
-        self.runner.eval()
+        self.model.eval()
         try:
-            return self.zero.engine(function, batch)
+            return self.partition.forward(function, batch.to(self.ranks.device))
         finally:
-            self.runner.train()
+            self.model.train()
 
     def export(self) -> Any:
         """On the leader, the stock transformers model with the fp32 master weights. Every rank must call it."""
@@ -115,3 +106,40 @@ class Engine:
         if self.plain_model is not None:
             self.plain_model.load_state_dict(masters, strict=False)
         return self.plain_model
+
+    def close(self) -> None:
+        self.partition.close()
+
+
+@contextlib.contextmanager
+def started_engine(
+    model: Any, loss_sums: BatchFunction, settings: EngineSettings, ranks: Ranks, load: Load, steps: int,
+    recorded: dict[str, Any] | None = None,
+) -> Iterator[Engine]:  # fmt: skip
+    """An engine that is planned for this machine, on kernels that are tuned and checked for its card.
+
+    `recorded` is the `tuning` of the run that this one resumes. On the same card it holds again, to give the same bits.
+    """
+    card = tuning.card(ranks.device).name
+    if not recorded or recorded["card"] != ranks.gather(card)[0]:
+        recorded = {"card": card, "choices": {}, "graph_tokens": 20_000}
+    plan = plan_training(model, settings, ranks, load, recorded["graph_tokens"])
+    with tuning.pinned(recorded["choices"]):
+        with contextlib.closing(Engine(model, loss_sums, settings, ranks, plan)) as engine:
+            engine.tuning = recorded
+            yield engine
+
+
+def _partition(model: FlatModel, settings: EngineSettings, ranks: Ranks, plan: Plan) -> Unpartitioned:
+    if plan.zero is None:
+        return Unpartitioned(model, ranks, plan)
+    config = deepspeed_config(settings, plan)
+    require(importlib.util.find_spec("deepspeed"), "ZeRO needs DeepSpeed, which is installed on Linux only")
+    # Importing DeepSpeed takes seconds, so every check comes first.
+    from fastbert.train import zero
+
+    return zero.partition(model, ranks, plan, config)
+
+
+def micro_batch_size(settings: EngineSettings, config: Any, seq_len: int, ranks: Ranks) -> int:
+    return settings.micro_batch_size or max(1, 4096 // seq_len)

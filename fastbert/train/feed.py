@@ -1,6 +1,5 @@
-"""Deals a step's examples out to ranks and passes, and makes their batches ahead of time."""
+"""Splits a step's examples among ranks and passes, and makes their batches ahead of time."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
 from fastbert.model.batch import Batch
 from fastbert.train.ranks import Ranks
@@ -17,8 +15,6 @@ from fastbert.train.task import BatchSource
 Item = TypeVar("Item")
 Made = TypeVar("Made")
 AHEAD = 3
-# Held while a CUDA graph is captured: pinning memory in another thread would spoil the capture.
-GPU_CALLS = threading.Lock()
 
 
 class Share(NamedTuple):
@@ -30,28 +26,24 @@ class Share(NamedTuple):
     """Of all the examples, on every rank."""
 
 
-def deal(lengths: np.ndarray, hands: int) -> list[np.ndarray]:
-    """Positions for each hand. Dealing back and forth from the longest gives them about equal tokens."""
+def split_evenly(lengths: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Positions for each part. Going back and forth from the longest gives the parts about equal tokens."""
     order = np.argsort(-lengths, kind="stable")
-    turn = np.arange(len(order)) % (2 * hands)
-    hand = np.minimum(turn, 2 * hands - 1 - turn)
-    return np.split(order[np.argsort(hand, kind="stable")], np.bincount(hand, minlength=hands).cumsum()[:-1])
+    turn = np.arange(len(order)) % (2 * parts)
+    part = np.minimum(turn, 2 * parts - 1 - turn)
+    return np.split(order[np.argsort(part, kind="stable")], np.bincount(part, minlength=parts).cumsum()[:-1])
 
 
 def make_share(source: BatchSource, numbers: np.ndarray, ranks: Ranks, passes: int, rounded: bool = False) -> Share:
-    """An empty hand gets a stand-in that counts for nothing, since collectives need every rank in every pass."""
+    """Collectives need every rank in every pass, so a pass with no example gets one that counts for nothing."""
     lengths = source.lengths(numbers)
-    hands = [numbers[hand] for hand in deal(lengths, ranks.count * passes)[ranks.rank :: ranks.count]]
+    mine = [numbers[part] for part in split_evenly(lengths, ranks.count * passes)[ranks.rank :: ranks.count]]
     batches = []
-    for hand in hands:
-        batch = source.batch(hand if len(hand) else numbers[:1])
-        batch = batch if len(hand) else replace(batch, counts=(0,) * len(batch.counts))
-        batches.append(batch.rounded_up() if rounded else batch)
-    if ranks.device.type == "cuda":
-        # A new thread starts on GPU 0, where pinning would make a second CUDA context.
-        with GPU_CALLS, torch.cuda.device(ranks.device):
-            batches = [batch.map(torch.Tensor.pin_memory) for batch in batches]
-    return Share(hands, batches, lengths)
+    for part in mine:
+        batch = source.batch(part if len(part) else numbers[:1])
+        batch = batch if len(part) else replace(batch, counts=(0,) * len(batch.counts))
+        batches.append((batch.rounded_up() if rounded else batch).pinned_for(ranks.device))
+    return Share(mine, batches, lengths)
 
 
 def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]:

@@ -1,55 +1,167 @@
-"""Forward and backward replayed from CUDA graphs, one for each size that batches are rounded up to."""
+"""Work replayed from CUDA graphs, one for each size of its inputs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import contextlib
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastbert.errors import first_line, require
 from fastbert.model.batch import Batch
-from fastbert.model.flat import FlatWeights
-from fastbert.train.feed import GPU_CALLS
 
-# Sizes beyond these run uncaptured. Each graph keeps its own copy of the gradients.
-MOST_GRAPHS = 16
+# Sizes beyond these run uncaptured.
+MOST_GRAPHS = 64
+log = logging.getLogger(__name__)
 
 
-class GraphedLoss:
-    """Only the model is captured. DeepSpeed's hooks run after each replay, as they do after a plain backward."""
+@dataclass
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+    trusted: bool
 
-    def __init__(self, model: FlatWeights, loss_sums: Callable[[Any, Batch], Tensor], accumulates: bool) -> None:
-        self.model, self.loss_sums, self.accumulates = model, loss_sums, accumulates
-        self.graphs: dict[tuple[int, ...], Callable[..., Tensor]] = {}
-        self.pool: Any = None
+    def replay(self, inputs: Sequence[Tensor]) -> Tensor:
+        for static, given in zip(self.inputs, inputs, strict=True):
+            static.copy_(given, non_blocking=True)
+        self.graph.replay()
+        # Another graph of the pool may keep a temporary where this output lies.
+        return self.output.clone()
 
-    def __call__(self, batch: Batch) -> Tensor:
-        size = (batch.max_seqlen, batch.max_read_rows, *map(len, batch.tensors().values()))
-        weights = {name: flat for name, flat in self.model.named_parameters() if flat.requires_grad}
-        if size not in self.graphs:
-            if len(self.graphs) == MOST_GRAPHS:
-                return self.model(self.loss_sums, batch)
-            self.graphs[size] = self._capture(weights, batch)
-        return self.graphs[size](*map(self._protect, weights.values()), *batch.tensors().values())
 
-    def _protect(self, flat: Tensor) -> Tensor:
-        """Autograd would adopt the graph's gradient buffer as `.grad`, and the next replay overwrite the sum."""
-        if self.accumulates:
-            flat = flat.view_as(flat)
-            flat.register_hook(torch.clone)
-        return flat
+class Graphs:
+    """Runs a size uncaptured when it first comes, and then captures it.
 
-    def _capture(self, weights: Mapping[str, Tensor], batch: Batch) -> Any:
-        def function(*tensors: Tensor) -> Tensor:
-            vectors: dict[str, Any] = dict(zip(batch.tensors(), tensors[len(weights) :], strict=True))
-            stand_ins = dict(zip(weights, tensors[: len(weights)], strict=True))
-            return torch.func.functional_call(self.model, stand_ins, (self.loss_sums, replace(batch, **vectors)))
+    If `checked`, the size's next call runs both ways from the same seed, and the graph is trusted only if they agree.
+    That call has other inputs, so whatever the graph has frozen shows. `state` is all that the work changes.
+    """
 
-        # New leaves on the same memory: the parameters' own autograd nodes belong to the default stream.
-        samples = [flat.detach().requires_grad_() for flat in weights.values()]
-        samples += [vector.clone() for vector in batch.tensors().values()]
-        # A forward is always followed by its own backward, so the graphs can share their activations' memory.
-        self.pool = self.pool or torch.cuda.graph_pool_handle()
-        # The warm-up passes draw dropout seeds, which must not shift this step's.
-        with GPU_CALLS, torch.random.fork_rng([samples[0].device] if samples[0].is_cuda else []):
-            return torch.cuda.make_graphed_callables(function, tuple(samples), pool=self.pool)
+    def __init__(
+        self, name: str, device: torch.device, checked: bool, state: Sequence[Tensor] = (), tolerance: float = 0.0
+    ) -> None:
+        self.name, self.device, self.checked, self.state, self.tolerance = name, device, checked, state, tolerance
+        self.graphs: dict[Hashable, _Graph] = {}
+        self.pool, self.stream, self.on = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device), True
+
+    def __call__(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function(*inputs)` on the device. Calls with one `key` and the same shapes must launch the same work."""
+        key = (key, *(tensor.shape for tensor in inputs))
+        graph = self.graphs.get(key)
+        if graph and graph.trusted:
+            return graph.replay(inputs)
+        on_device = [tensor.to(self.device, non_blocking=True) for tensor in inputs]
+        replayed = None
+        if graph:
+            with self._or_giving_up("a graph's check failed"):
+                replayed = self._replay_aside(graph, inputs)
+        output = function(*on_device)
+        if graph and replayed:
+            self._compare(graph, replayed, [output, *self.state])
+        elif self.on and len(self.graphs) < MOST_GRAPHS:
+            with self._or_giving_up("its capture failed"):
+                self.graphs[key] = self._capture(function, on_device)
+        return output
+
+    @contextlib.contextmanager
+    def _or_giving_up(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            require(self.checked, f"--cuda_graphs true: {self.name} cannot be captured: {first_line(error)}")
+            self._give_up(f"{what}: {first_line(error)}")
+
+    def run_batch(self, key: Hashable, function: Callable[..., Tensor], batch: Batch, *others: Tensor) -> Tensor:
+        """`function(batch, *others)`, for a batch that has been rounded up."""
+        tensors = batch.tensors()
+
+        def from_tensors(*inputs: Any) -> Tensor:
+            return function(replace(batch, **dict(zip(tensors, inputs, strict=False))), *inputs[len(tensors) :])
+
+        return self((key, batch.max_seqlen, batch.max_read_rows, *tensors), from_tensors, *tensors.values(), *others)
+
+    def or_uncaptured(self, work: Callable[[], Tensor]) -> Tensor:
+        """If `work` runs out of memory while graphs hold some, drop them and start it again from the same seed."""
+        random_state = torch.cuda.get_rng_state(self.device)
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if not self.checked or not self.graphs:
+                raise
+        # Only out here are the failed attempt's tensors free.
+        self._give_up("they left too little memory")
+        torch.cuda.set_rng_state(random_state, self.device)
+        return work()
+
+    def _give_up(self, reason: str) -> None:
+        log.warning("%s runs without CUDA graphs from here on, since %s", self.name, reason)
+        self.graphs.clear()
+        self.on = False
+
+    def _capture(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Graph:
+        graph, static = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+        # While it captures, the allocator cannot take back what it has cached.
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(self.stream):
+            # Other threads go on pinning batches and watching collectives.
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                output = function(*static)
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    self._end_capture(graph)
+                raise
+            self._end_capture(graph)
+        return _Graph(graph, static, output, trusted=not self.checked)
+
+    def _end_capture(self, captured: torch.cuda.CUDAGraph) -> None:
+        try:
+            captured.capture_end()
+        except RuntimeError:
+            # torch may have left its allocator and its generator in capture mode. A sound capture resets the latter.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
+            sound = torch.cuda.CUDAGraph()
+            sound.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self.device)
+            sound.capture_end()
+            raise
+
+    def _replay_aside(self, graph: _Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The output and the state after a replay. The state itself and the generator are put back."""
+        aside = [tensor.clone() for tensor in self.state]
+        # The swap must not run out of memory half way.
+        spare = torch.empty(max([0, *(tensor.nbytes for tensor in aside)]), dtype=torch.uint8, device=self.device)
+        with torch.random.fork_rng([self.device]):
+            output = graph.replay(inputs)
+        for tensor, copy in zip(self.state, aside, strict=True):
+            after = spare[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            tensor.copy_(copy)
+            copy.copy_(after)
+        return [output, *aside]
+
+    def _compare(self, graph: _Graph, replayed: list[Tensor], expected: list[Tensor]) -> None:
+        """Each tensor against its own size, or the median's if it is smaller: some true gradients are only noise."""
+        # An output may hold minus infinity for masked logits, and NaN for empty sequences.
+        for side in (replayed, expected):
+            side[0] = side[0].float().nan_to_num(0, 0, 0)
+        torch._foreach_sub_(replayed, expected)
+        errors, sizes = _norms(replayed), _norms(expected)
+        # After an overflow in fp16 there is nothing to compare, and the next call tries again.
+        if sizes.isfinite().all():
+            graph.trusted = bool((errors <= self.tolerance * sizes.clamp(min=sizes.median() / 100)).all())
+            if not graph.trusted:
+                self._give_up("a replay gave other values than the uncaptured run")
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    norms = [torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+    return torch.stack([norm.double() for norm in norms]).cpu()
+
+
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """The kernels give the same bits on every run. Some of PyTorch's operators sum in no fixed order."""
+    return max(torch.finfo(dtype).eps, 1e-4)

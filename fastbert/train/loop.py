@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,12 @@ import torch
 
 from fastbert.errors import InputError, first_line, require
 from fastbert.train import checkpoint
-from fastbert.train.engine import Engine, micro_batch_size
+from fastbert.train.engine import started_engine
 from fastbert.train.feed import Share, ahead, make_share
 from fastbert.train.folder import RunFolder, write_json
 from fastbert.train.logs import RunLog
 from fastbert.train.meter import Meter
+from fastbert.train.plan import Load
 from fastbert.train.ranks import Ranks
 from fastbert.train.scoring import score
 from fastbert.train.settings import TrainSettings
@@ -40,6 +42,13 @@ class Job:
     contents: dict[str, Any]
     """For each setting that is a path, a fingerprint of what it holds."""
 
+    def load(self, batch_size: int) -> Load:
+        """From the first step's examples, so that it is the same on every start."""
+        numbers = self.training.step_numbers(1, batch_size)
+        sample = self.training.batch(numbers[:64])
+        labels = 0 if self.model.get_output_embeddings() is None else len(sample.token_labels)
+        return Load(self.seq_len, float(self.training.lengths(numbers).mean()), labels / len(sample.input_ids))
+
 
 class _Report:
     """A step's figures on their way to the host. They are read once the next step is queued, so the GPU never idles."""
@@ -56,13 +65,18 @@ class _Report:
 
 
 class Loop:
-    def __init__(self, job: Job, settings: TrainSettings, ranks: Ranks, folder: RunFolder) -> None:
+    def __init__(
+        self, job: Job, settings: TrainSettings, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack
+    ) -> None:
         self.job, self.settings, self.ranks, self.folder = job, settings, ranks, folder
         resumed = ranks.on_leader(lambda: checkpoint.newest_whole(folder.checkpoints))
         source = None if resumed else settings.optimizer_from
         inherited = source and ranks.on_leader(lambda: checkpoint.find_optimizer_state(source))
-        micro_size = micro_batch_size(settings, job.model.config, job.seq_len, ranks)
-        self.engine = Engine(job.model, job.training.loss_sums, settings, ranks, micro_size)
+        tuning = ranks.on_leader(lambda: checkpoint.read_state(resumed).get("tuning") if resumed else None)
+        load = job.load(settings.batch_size)
+        starting = started_engine(job.model, job.training.loss_sums, settings, ranks, load, job.steps, tuning)
+        self.engine = cleanup.enter_context(starting)
+        self.plan = self.engine.plan
         self.step = checkpoint.load(resumed, self.engine) if resumed else 0
         if inherited:
             checkpoint.load(inherited, self.engine, weights=False)
@@ -73,12 +87,16 @@ class Loop:
         self.signal, self.agreed_signal, self.skipped = 0, 0, 0.0
 
     def _announce(self) -> None:
-        ranks, engine, dtype = self.ranks, self.engine, self.ranks.dtype(self.settings.precision)
-        log.info(
-            f"{ranks.count} x {ranks.device.type}, {backend_for(ranks.device)} backend, {str(dtype)[6:]}, "
-            f"ZeRO {self.settings.zero}, {engine.passes} x {engine.micro_size} sequences a rank"
-            + (f", resuming after step {self.step}" if self.step else "")
-        )
+        ranks, plan = self.ranks, self.plan
+        facts = [
+            f"{ranks.count} x {ranks.device.type}, {backend_for(ranks.device)} backend, {str(plan.dtype)[6:]}",
+            plan.zero is not None and f"ZeRO {plan.zero}",
+            f"{plan.passes} x {plan.micro_size} sequences a rank",
+            plan.graphs and "CUDA graphs",
+            plan.recompute and "saving less for backward",
+            self.step and f"resuming after step {self.step}",
+        ]
+        log.info(", ".join(str(fact) for fact in facts if fact))
 
     def run(self) -> dict[str, float]:
         job, settings = self.job, self.settings
@@ -93,7 +111,11 @@ class Loop:
                     self._save()
                 if self.agreed_signal:
                     self._say(f"stopped after step {self.step}; the same command goes on from the last checkpoint")
-                    raise SystemExit(128 + self.agreed_signal)
+                    raise (
+                        KeyboardInterrupt
+                        if self.agreed_signal == signal.SIGINT
+                        else SystemExit(128 + self.agreed_signal)
+                    )
             return self._finish()
 
     def _say(self, message: str) -> None:
@@ -105,7 +127,7 @@ class Loop:
 
     def _make_share(self, step: int) -> Share:
         numbers = self.job.training.step_numbers(step, self.settings.batch_size)
-        return make_share(self.job.training, numbers, self.ranks, self.engine.passes, self.settings.cuda_graphs)
+        return make_share(self.job.training, numbers, self.ranks, self.plan.passes, self.plan.graphs)
 
     def _train(self, share: Share) -> None:
         self.step += 1
@@ -154,7 +176,7 @@ class Loop:
     def _evaluate(self) -> dict[str, float]:
         self._read_report()
         with self.meter.paused():
-            metrics = score(self.engine.apply, self.job.heldout, self.ranks, self.engine.micro_size)
+            metrics = score(self.engine.apply, self.job.heldout, self.ranks, self.plan.micro_size)
             if self.log:
                 self.log.heldout(self.step, metrics)
         return metrics
@@ -184,7 +206,9 @@ class Loop:
         def note(number: int, _: Any) -> None:
             self.signal = self.signal or number
 
-        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        # Only the main thread may handle signals.
+        caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, note) for number in caught}
         try:
             yield
         finally:
@@ -212,11 +236,11 @@ def train(job: Job, settings: TrainSettings, ranks: Ranks) -> dict[str, float]:
     require(not too_long, f"--warmup_steps {settings.warmup_steps} is more than the run's {job.steps} steps")
     folder = RunFolder(settings.output)
     try:
-        with named_failures():
+        with named_failures(), contextlib.ExitStack() as cleanup:
             ranks.on_leader(lambda: folder.claim(settings, job.contents))
             if results := ranks.on_leader(folder.finished):
                 log.info("%s is already finished", folder.path)
                 return results
-            return Loop(job, settings, ranks, folder).run()
+            return Loop(job, settings, ranks, folder, cleanup).run()
     finally:
         folder.release()

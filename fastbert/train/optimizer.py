@@ -1,20 +1,18 @@
 """The optimizer's state on this rank: its step, and its exchange with whole tensors under transformers' names."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastbert.model.flat import FlatWeights
 from fastbert.train.apex import ApexStep
+from fastbert.train.flat import FlatWeights
+from fastbert.train.partition import Unpartitioned
 from fastbert.train.settings import EngineSettings
+from fastbert_kernels.backend import backend_for
 from fastbert_kernels.optimizer.op import optimizer_step
 from fastbert_kernels.optimizer.shard import Hyper, Piece, Shard
-
-if TYPE_CHECKING:
-    from fastbert.train.zero import Unsharded
 
 FIRST_LOSS_SCALE = 2.0**16
 MOST_LOSS_SCALE = 2.0**24
@@ -22,11 +20,11 @@ LOSS_SCALE_WINDOW = 1000
 
 
 class Optimizer:
-    def __init__(self, units: Sequence[FlatWeights], zero: "Unsharded", settings: EngineSettings) -> None:
-        self.units, self.zero, self.settings, self.ranks = units, zero, settings, zero.ranks
+    def __init__(self, partition: Unpartitioned, settings: EngineSettings) -> None:
+        self.units, self.partition, self.settings, self.ranks = partition.units, partition, settings, partition.ranks
         self.shards: list[Shard] = []
         self.tensors = 0
-        for unit, master, weights in zip(units, zero.masters(), zero.weights(), strict=True):
+        for unit, master, weights in zip(self.units, partition.masters(), partition.weights(), strict=True):
             # Through `.data`, so that DeepSpeed's own hold on the master weights moves with them.
             master.data = self._home(master.detach())
             moments = [self._home(torch.zeros_like(master.data)) for _ in range(2)]
@@ -43,7 +41,18 @@ class Optimizer:
 
     @property
     def spread(self) -> bool:
-        return self.zero.sharded and self.ranks.count > 1
+        return self.partition.sharded and self.ranks.count > 1
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a step is nothing but launches on this device, as a CUDA graph needs."""
+        reads_on_host = self.settings.optimizer == "lamb" and backend_for(self.ranks.device) == "torch"
+        return not (reads_on_host or self.settings.apex or self.settings.offload or self.ranks.count > 1)
+
+    def state(self) -> list[Tensor]:
+        """All that a step changes."""
+        shards = [tensor for s in self.shards for tensor in (s.master, s.mean, s.variance, s.weights)]
+        return [*shards, *self.counters.values()]
 
     def _home(self, state: Tensor) -> Tensor:
         return state.cpu().pin_memory() if self.settings.offload and self.ranks.device.type == "cuda" else state
@@ -56,12 +65,12 @@ class Optimizer:
         ]
         return [piece for piece in pieces if piece.start < piece.end]
 
-    def step(self, lr: float) -> Tensor:
+    def step(self, lr: Tensor) -> Tensor:
         """Returns the gradient's norm. If that is not finite, no weight or moment has changed on any rank."""
         settings, counters = self.settings, self.counters
         norm = self.fused_step(
             self.shards,
-            self.zero.take_gradients(),
+            self.partition.gradients(),
             counters["updates"],
             Hyper(lr, settings.beta1, settings.beta2, settings.eps, settings.weight_decay),
             max_norm=settings.max_grad_norm,
@@ -69,7 +78,7 @@ class Optimizer:
             lamb_tensors=self.tensors if settings.optimizer == "lamb" else 0,
             sum_over_ranks=self.ranks.sum if self.spread else lambda total: None,
         )
-        self.zero.publish_weights()
+        self.partition.publish_weights()
         finite = norm.isfinite()
         counters["skipped_in_a_row"].add_(1).mul_(~finite)
         if self.scales_loss:
@@ -101,7 +110,7 @@ class Optimizer:
             if kind == "master":
                 shard.weights.copy_(mine)
         if kind == "master":
-            self.zero.publish_weights()
+            self.partition.publish_weights()
 
     def restore_counters(self, saved: Mapping[str, float]) -> None:
         """A loss scale carries over only from fp16 to fp16."""

@@ -26,6 +26,8 @@ class Ranks:
     rank: int
     count: int
     device: torch.device
+    launched: bool = False
+    """Whether a launcher started this process, even as the only one."""
 
     @property
     def leader(self) -> bool:
@@ -58,9 +60,15 @@ class Ranks:
         return outcome[0]
 
     def dtype(self, precision: str) -> torch.dtype:
-        if precision == "auto":
-            return torch.bfloat16 if self.device.type == "cuda" else torch.float32
-        return DTYPES[precision]
+        if precision != "auto":
+            return DTYPES[precision]
+        # bf16 came with Ampere, and tensor cores for fp16 with Volta.
+        generation = torch.cuda.get_device_capability(self.device)[0] if self.device.type == "cuda" else 0
+        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
 
 
 def _keep_freed_memory() -> None:
@@ -79,24 +87,23 @@ def _refuse_unjoined_copies() -> None:
 
 
 def join_ranks() -> Ranks:
-    """Under a launcher, join its process group. Alone, make a group of one, which needs no port."""
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    """Under a launcher of several ranks, join their process group. A lone process needs none, and opens no port."""
+    launched = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        gpus = torch.cuda.device_count()
-        require(local_rank < gpus, f"rank {local_rank} of this node has no GPU: there are {gpus}")
-        torch.cuda.set_device(device := torch.device("cuda", local_rank))
+        index, gpus = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
+        require(index < gpus, f"rank {index} of this node has no GPU: there are {gpus}")
+        torch.cuda.set_device(device := torch.device("cuda", index if index >= 0 else torch.cuda.current_device()))
     else:
         _keep_freed_memory()
+    alone = Ranks(0, 1, device, launched)
     if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            dist.init_process_group(backend, timeout=PATIENCE)
-            if "OMP_NUM_THREADS" not in os.environ:
-                neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-                torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
-        else:
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             _refuse_unjoined_copies()
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            return alone
+        dist.init_process_group(alone.backend, timeout=PATIENCE)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return Ranks(dist.get_rank(), dist.get_world_size(), device)
+        if "OMP_NUM_THREADS" not in os.environ:
+            neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+            torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    return Ranks(dist.get_rank(), dist.get_world_size(), device, launched or dist.get_world_size() > 1)

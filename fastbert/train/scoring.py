@@ -9,8 +9,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fastbert.model.batch import Batch
-from fastbert.train.engine import BatchFunction
 from fastbert.train.feed import ahead, make_share
+from fastbert.train.partition import BatchFunction
 from fastbert.train.ranks import Ranks
 from fastbert.train.task import ScoringData
 
@@ -18,13 +18,13 @@ from fastbert.train.task import ScoringData
 def score(
     apply: Callable[[BatchFunction, Batch], Tensor], data: ScoringData, ranks: Ranks, micro_size: int
 ) -> dict[str, float]:
-    """`apply(function, batch)` stands for `function(model, batch)`."""
+    """`apply(function, batch)` stands for `function(model, batch)`, and takes a batch on the host."""
     size = micro_size * ranks.count
     starts = range(0, data.count, size)
     shares = ahead(lambda start: make_share(data, np.arange(start, min(start + size, data.count)), ranks, 1), starts)
     outputs = []
     for share in tqdm(shares, "evaluating", len(starts), leave=False, delay=2, disable=None if ranks.leader else True):
-        output = apply(data.outputs, share.batches[0].to(ranks.device))
+        output = apply(data.outputs, share.batches[0])
         if len(share.numbers[0]):
             outputs.append((share.numbers[0], output.cpu()))
     return data.metrics([output for found in ranks.gather(outputs) for output in found])
@@ -33,4 +33,4 @@ def score(
 def score_model(model: Any, data: ScoringData, ranks: Ranks, precision: str, micro_size: int) -> dict[str, float]:
     model.to(ranks.device, ranks.dtype(precision)).eval()
     with torch.inference_mode():
-        return score(lambda function, batch: function(model, batch), data, ranks, micro_size)
+        return score(lambda function, batch: function(model, batch.to(ranks.device)), data, ranks, micro_size)

@@ -22,15 +22,16 @@ class EngineSettings:
     micro_batch_size: int | None = None
     """The most sequences in one pass on one device. By default it follows from the model and the memory."""
     precision: Precision = "auto"
-    """auto is bf16 on a GPU and fp32 on a CPU. Master weights and accumulation are always fp32."""
-    zero: Literal[0, 1, 2, 3] = 2
-    """The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
+    """auto is bf16 on a GPU (fp16 before Ampere) and fp32 on a CPU. Master weights and accumulation are always fp32."""
+    zero: Literal[0, 1, 2, 3] | None = None
+    """The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too. By default 2 under
+    a launcher, and no DeepSpeed in a lone process."""
     offload: bool = False
     """Keep the master weights and the optimizer's state in host memory."""
     activation_checkpointing: bool = False
     """Compute each layer again in backward, to save memory."""
-    cuda_graphs: bool = False
-    """Replay forward and backward from CUDA graphs, for small batches that are bound by launches."""
+    cuda_graphs: GraphChoice = "auto"
+    """Replay the step from CUDA graphs. auto does where the GPU would wait for the host, and checks each graph."""
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file to merge in."""
     optimizer: Literal["adamw", "lamb"] = "adamw"
@@ -52,9 +53,11 @@ class EngineSettings:
         self.require_positive("batch_size", "micro_batch_size", "eps")
         self.require_below(1, "beta1", "beta2")
         self.require_below(math.inf, "weight_decay", "max_grad_norm")
-        require(not (self.cuda_graphs and self.zero == 3), "--cuda_graphs cannot capture --zero 3: use --zero 2")
         require(
-            not (self.cuda_graphs and self.activation_checkpointing),
+            not (self.cuda_graphs is True and self.zero == 3), "--cuda_graphs cannot capture --zero 3: use --zero 2"
+        )
+        require(
+            not (self.cuda_graphs is True and self.activation_checkpointing),
             "--cuda_graphs is for small batches and --activation_checkpointing for large ones: drop one",
         )
         require(not (self.apex and self.offload), "--apex runs on the GPU only: drop it or --offload")

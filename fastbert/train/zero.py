@@ -1,77 +1,200 @@
-"""All that touches DeepSpeed. It partitions, reduces and gathers; the optimizer's arithmetic is ours.
+"""All that touches DeepSpeed. It partitions and gathers the weights; the optimizer's arithmetic is ours.
 
-Each flat parameter is a group of its own, so at every stage a rank owns one even slice of each.
+Each flat parameter is a group of its own, so at every stage a rank owns one even slice of each. Below stage 3
+DeepSpeed's hooks can only all-reduce, which sends twice what ZeRO needs, so there the reduce-scatter is called here.
 """
 
 import contextlib
 import logging
+import os
+import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastbert.errors import InputError, first_line, require
+from fastbert.model.batch import Batch
+from fastbert.train.flat import FlatModel
+from fastbert.train.partition import BatchFunction, Unpartitioned
+from fastbert.train.plan import Plan
 from fastbert.train.ranks import Ranks
 
-# Results own standard output, and DeepSpeed binds its log to whatever that is when it is imported.
-with contextlib.redirect_stdout(sys.stderr):
-    logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator" not in record.getMessage().lower())
+NEEDLESS_NOTICES = "(?i)accelerator|untested optimizer"
+
+
+@contextlib.contextmanager
+def _contained(**variables: str) -> Iterator[None]:
+    """DeepSpeed writes to standard output, which results own, and reads and sets environment variables."""
+    before = dict(os.environ)
+    os.environ.update(variables | before)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+
+
+with _contained():
+    logging.getLogger("DeepSpeed").addFilter(lambda record: not re.search(NEEDLESS_NOTICES, record.getMessage()))
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor|.*reduce_scatter_tensor", FutureWarning)
     import deepspeed
+    from deepspeed import comm
     from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.utils import all_gather_dp_groups
 
-    # ZeRO imports Muon in its first backward, and Muon's decorators would spend seconds loading torch's compiler.
-    with mock.patch("torch.compile", lambda function: function):
-        import deepspeed.runtime.zero.muon.original_muon
+
+class _Groups(torch.optim.Optimizer):
+    """Tells DeepSpeed the groups. Its `step` is replaced."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        super().__init__([{"params": [parameter]} for parameter in parameters], {"lr": 0.0})
 
 
-class Unsharded:
-    """Stage 0: DeepSpeed only averages the gradients."""
+class OnDeepSpeed(Unpartitioned):
+    """What all stages share: the engine, and a process group of one for it if there is no launcher."""
 
-    sharded = False
+    def __init__(self, model: FlatModel, ranks: Ranks, plan: Plan, config: Any) -> None:
+        fp16_runs = not config["fp16"]["enabled"] or get_accelerator().is_fp16_supported()
+        require(fp16_runs, "--precision fp16 needs a GPU under DeepSpeed: use bf16 or fp32 here")
+        if not config["zero_optimization"]["stage"]:
+            # The weights are in 16 bits all the same. DeepSpeed would wrap the optimizer in one with its own masters.
+            config["bf16"]["enabled"] = config["fp16"]["enabled"] = False
+        self.owns_group = not torch.distributed.is_initialized()
+        if self.owns_group:
+            torch.distributed.init_process_group(
+                ranks.backend, store=torch.distributed.HashStore(), rank=0, world_size=1
+            )
+        # On a CPU this op takes a minute to compile, needs a C++ compiler, and leaves files in /dev/shm.
+        # The table is set whole, because reading it would first try the compiler on every op.
+        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+        groups = _Groups([unit.flat for unit in model.to(plan.dtype).units])
+        try:
+            with _contained(LOCAL_RANK=str(ranks.device.index or 0)):
+                self.engine, self.optimizer, *_ = deepspeed.initialize(model=model, optimizer=groups, config=config)
+        except ValueError as error:
+            self._leave_group()
+            raise InputError(
+                f"DeepSpeed refuses its configuration: {first_line(error)}: see --deepspeed_config"
+            ) from error
+        # Only stage 3 leaves the gradients to DeepSpeed.
+        self.engine.enable_backward_allreduce = config["zero_optimization"]["stage"] == 3
+        super().__init__(model, ranks, plan)
 
-    def __init__(self, engine: Any, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
-        self.engine, self.optimizer, self.parameters, self.ranks = engine, engine.optimizer, parameters, ranks
-        self.divisor = ranks.count
-        """What DeepSpeed divides the sum of the ranks' gradients by."""
-        self.prepare()
+    def forward(self, function: BatchFunction, batch: Batch) -> Tensor:
+        # A graph holds launches alone. The engine's timers and hooks are for passes that are not captured.
+        return super().forward(function, batch) if self.plan.graphs else self.engine(function, batch)
 
-    def prepare(self) -> None:
-        for parameter in self.parameters if self.engine.get_data_types()[1] == torch.float32 else ():
-            parameter.grad_dtype = torch.float32
-
-    def masters(self) -> list[Tensor]:
-        return [parameter.detach().to(torch.float32, copy=True) for parameter in self.parameters]
-
-    def weights(self) -> list[Tensor]:
-        return [parameter.detach() for parameter in self.parameters]
-
-    def take_gradients(self) -> list[Any]:
-        return [parameter.grad for parameter in self.parameters]
-
-    def publish_weights(self) -> None:
-        """Let every rank see the slices that each has just written."""
-
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
+        if self.plan.graphs:
+            return super().backward(loss, last)
+        self.engine.set_gradient_accumulation_boundary(last)
         self.engine.backward(loss, scale_wrt_gas=False)
+        if not last:
+            self.engine.step()
+
+    def end_step(self, update: Callable[[], None]) -> None:
+        self.engine.set_gradient_accumulation_boundary(True)
+        self.optimizer.step = update
+        self.engine.step()
+
+    def close(self) -> None:
+        self.engine.destroy()
+        self._leave_group()
+
+    def _leave_group(self) -> None:
+        if self.owns_group:
+            (comm if comm.is_initialized() else torch.distributed).destroy_process_group()
+            comm.comm.cdb, self.owns_group = None, False
 
 
-class ShardedState(Unsharded):
-    """Stages 1 and 2."""
+class Replicated(OnDeepSpeed):
+    """Stage 0: the ranks sum their gradients, each unit's as soon as backward has finished with it."""
+
+    def start(self) -> None:
+        self.overlapping = False
+        self.in_flight: deque[tuple[Any, Tensor, Tensor]] = deque()
+        if self.plan.whole_gradients:
+            super().start()
+            self.sums = [self.own_part(buffer) for buffer in self.buffers]
+            return
+        # Layers take turns in two buffers: one is written while the other is sent.
+        rest, *turns = (unit.flat.new_zeros(unit.size, dtype=torch.float32) for unit in self.units[:3])
+        self.use_buffers([rest, *(turns[depth % len(turns)] for depth in range(len(self.units) - 1))], accumulate=False)
+        self.sums = [self.own_part(buffer).clone() for buffer in self.buffers]
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def reduce(self, gradient: Tensor) -> Any:
+        """Start leaving the sum over ranks in this rank's part of `gradient`."""
+        return comm.all_reduce(gradient, async_op=True)
+
+    def begin_step(self) -> None:
+        if self.plan.whole_gradients:
+            return super().begin_step()
+        torch._foreach_zero_(self.sums)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.overlapping = (last or not self.plan.whole_gradients) and not self.plan.graphs
+        super().backward(loss, last)
+        self._wait(leaving=0)
+
+    def on_written(self, number: int) -> None:
+        if self.overlapping:
+            self._send(number)
+
+    def _send(self, number: int) -> None:
+        if self.ranks.count == 1:
+            return
+        gradient = self.buffers[number].to(self.engine.communication_data_type)
+        self.in_flight.append((self.reduce(gradient), self.own_part(gradient), self.sums[number]))
+        if not self.engine.zero_overlap_comm():
+            self._wait(leaving=0)
+        elif not self.plan.whole_gradients:
+            self._wait(leaving=1)
+
+    def _wait(self, leaving: int) -> None:
+        """On a GPU the stream waits, and not the host."""
+        while len(self.in_flight) > leaving:
+            work, received, total = self.in_flight.popleft()
+            work.wait()
+            if not self.plan.whole_gradients:
+                total += received
+            elif received.dtype != total.dtype:
+                total.copy_(received)
+
+    def end_step(self, update: Callable[[], None]) -> None:
+        for number in () if self.overlapping else range(len(self.units)):
+            self._send(number)
+        self._wait(leaving=0)
+        super().end_step(update)
+
+    def gradients(self) -> list[Tensor]:
+        return self.sums
+
+
+class ShardedState(Replicated):
+    """Stages 1 and 2. They differ only where memory is short: see `Plan.whole_gradients`."""
 
     sharded = True
 
-    def prepare(self) -> None:
-        # Dividing would be a pass over every gradient, and would round it in 16 bits before the sum.
-        self.optimizer.gradient_average, self.divisor = False, 1
+    def start(self) -> None:
         # These views, for DeepSpeed's own checkpoints, would keep offloaded master weights on the GPU.
-        for parameter in self.parameters:
-            vars(parameter)["_hp_mapping"] = None
+        for unit in self.units:
+            vars(unit.flat)["_hp_mapping"] = None
+        super().start()
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return whole.chunk(self.ranks.count)[self.ranks.rank]
+
+    def reduce(self, gradient: Tensor) -> Any:
+        return comm.reduce_scatter_tensor(self.own_part(gradient), gradient, async_op=True)
 
     def masters(self) -> list[Tensor]:
         return self.optimizer.single_partition_of_fp32_groups
@@ -79,42 +202,21 @@ class ShardedState(Unsharded):
     def weights(self) -> list[Tensor]:
         return [slices[self.ranks.rank].detach() for slices in self.optimizer.parallel_partitioned_bit16_groups]
 
-    def take_gradients(self) -> list[Any]:
-        zero, groups = self.optimizer, range(len(self.parameters))
-        gradients = [_only(zero.averaged_gradients[group]) for group in groups]
-        zero.micro_step_id = -1
-        for group in groups:
-            zero.averaged_gradients[group] = zero.all_grad_tensors[group] = None
-        return gradients
-
     def publish_weights(self) -> None:
         zero = self.optimizer
         slices, groups = zero.parallel_partitioned_bit16_groups, zero.real_dp_process_group
         alignment = zero.nccl_start_alignment_factor
         all_gather_dp_groups(zero.bit16_groups_flat, slices, groups, alignment, zero.allgather_bucket_size)
 
-    def backward(self, loss: Tensor) -> None:
-        """DeepSpeed ends an overlapped backward by stalling the host. Ordering the two streams is enough."""
 
-        def order_streams() -> None:
-            torch.cuda.current_stream().wait_stream(self.optimizer.reduction_stream)
-
-        overlapped = self.optimizer.overlap_comm and self.ranks.device.type == "cuda"
-        with (
-            mock.patch.object(get_accelerator(), "synchronize", order_streams)
-            if overlapped
-            else contextlib.nullcontext()
-        ):
-            super().backward(loss)
-
-
-class ShardedWeights(Unsharded):
-    """Stage 3."""
+class ShardedWeights(OnDeepSpeed):
+    """Stage 3: DeepSpeed gathers a unit for each call, and reduce-scatters its gradient after each pass."""
 
     sharded = True
 
-    def prepare(self) -> None:
-        pass
+    def start(self) -> None:
+        for unit in self.units:
+            unit.flat.grad_dtype = torch.float32
 
     def masters(self) -> list[Tensor]:
         return self.optimizer.fp32_partitioned_groups_flat
@@ -122,10 +224,17 @@ class ShardedWeights(Unsharded):
     def weights(self) -> list[Tensor]:
         return [flat.detach() for flat in self.optimizer.fp16_partitioned_groups_flat]
 
-    def take_gradients(self) -> list[Any]:
+    def begin_step(self) -> None:
+        pass
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        # DeepSpeed takes the mean over ranks, where the sum is wanted.
+        super().backward(loss * self.ranks.count, last)
+
+    def gradients(self) -> list[Tensor]:
         self.optimizer._pre_step()
         gradients, self.optimizer.averaged_gradients = self.optimizer.averaged_gradients, {}
-        return [_only(gradients[group]) for group in range(len(self.parameters))]
+        return [piece for group in range(len(self.units)) for piece in gradients[group]]
 
     def publish_weights(self) -> None:
         # The next gather runs on another stream, and must not overtake the update.
@@ -134,40 +243,11 @@ class ShardedWeights(Unsharded):
         self.optimizer._post_step(set())
 
 
-def _only(pieces: Sequence[Tensor]) -> Tensor:
-    (piece,) = pieces
-    return piece
-
-
-class _Groups(torch.optim.Optimizer):
-    """Tells DeepSpeed the groups. Its `step` is replaced."""
-
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        super().__init__([{"params": [parameter]} for parameter in parameters], {"lr": 0.0})
-
-
-@contextlib.contextmanager
-def _plain_zero(stage: int) -> Iterator[None]:
-    """In half precision DeepSpeed wraps stages 0 and 1 in optimizers that round sums or cannot overlap."""
-    wrapper = deepspeed.runtime.engine.ZERO_OPTIMIZATION if stage else None
-    with mock.patch.object(deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: wrapper):
-        yield
-
-
-def start(
-    module: nn.Module, parameters: Sequence[nn.Parameter], config: Any, ranks: Ranks, step: Callable[[], None]
-) -> Unsharded:
-    """Hand `module` to a DeepSpeed engine whose optimizer step is `step`."""
-    fp16_runs = not config["fp16"]["enabled"] or get_accelerator().is_fp16_supported()
-    require(fp16_runs, "--precision fp16 needs a GPU: use bf16 or fp32 here")
-    # On a CPU this op takes a minute to compile, needs a C++ compiler, and leaves files in /dev/shm.
-    # The table is set whole, because reading it would first try the compiler on every op.
-    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    stage = config["zero_optimization"]["stage"]
-    try:
-        with contextlib.redirect_stdout(sys.stderr), _plain_zero(stage):
-            engine, *_ = deepspeed.initialize(model=module, optimizer=_Groups(parameters), config=config)
-    except ValueError as error:
-        raise InputError(f"DeepSpeed refuses its configuration: {first_line(error)}: see --deepspeed_config") from error
-    engine.optimizer.step = step
-    return (Unsharded, ShardedState, ShardedState, ShardedWeights)[stage](engine, parameters, ranks)
+def partition(model: FlatModel, ranks: Ranks, plan: Plan, config: Any) -> Unpartitioned:
+    """Hand `model` to a DeepSpeed engine."""
+    options = config["zero_optimization"]
+    if ranks.count == 1:
+        # A lone rank's shard is the whole, so gathering it would only cost time.
+        options["stage"] = min(options["stage"], 2)
+        config.pop("data_types", None)
+    return (Replicated, ShardedState, ShardedState, ShardedWeights)[options["stage"]](model, ranks, plan, config)

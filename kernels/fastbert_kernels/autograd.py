@@ -7,13 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Launcher = Callable[..., list[Tensor]]
+Launcher = Callable[..., list[Any]]
 
 
 def _register(name: str, launcher: Launcher) -> Any:
-    operator = torch.library.custom_op(f"fastbert::{name}", launcher, mutates_args=())
-    operator.register_fake(launcher)
+    """Keyword-only parameters are for direct callers, and no part of the operator, which also cannot return None."""
+
+    def positional(*arguments: Any) -> list[Tensor]:
+        return [arguments[0].new_empty(0) if output is None else output for output in launcher(*arguments)]
+
+    vars(positional)["__signature__"] = inspect.Signature(_positional(launcher), return_annotation=list[Tensor])
+    operator = torch.library.custom_op(f"fastbert::{name}", positional, mutates_args=())
+    operator.register_fake(positional)
     return operator
+
+
+def _positional(launcher: Launcher) -> list[inspect.Parameter]:
+    return [entry for entry in inspect.signature(launcher).parameters.values() if entry.kind is not entry.KEYWORD_ONLY]
+
+
+def refuse_second_order() -> None:
+    """For a backward that runs kernels. `once_differentiable` would let a second-order gradient go wrong in silence."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "fastbert's kernels have no second derivatives, which create_graph=True asks for: "
+            "set FASTBERT_BACKEND=torch to run the PyTorch references instead"
+        )
 
 
 def differentiable(
@@ -25,8 +44,8 @@ def differentiable(
     forward's arguments and outputs by name: those, and no others, are saved. It returns a gradient for
     each argument named in `gradients`.
     """
-    arguments = list(inspect.signature(forward).parameters)
-    wanted = list(inspect.signature(backward).parameters)[1:]
+    arguments = [entry.name for entry in _positional(forward)]
+    wanted = [entry.name for entry in _positional(backward)][1:]
     forward_op, backward_op = _register(name, forward), _register(f"{name}_backward", backward)
 
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -34,10 +53,11 @@ def differentiable(
         ctx.tensor_names = [key for key in wanted if isinstance(known[key], Tensor)]
         ctx.constants = {key: known[key] for key in wanted if key not in ctx.tensor_names}
         ctx.save_for_backward(*(known[key] for key in ctx.tensor_names))
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.mark_non_differentiable(*(tensor for tensor in output[1:] if tensor is not None))
         ctx.set_materialize_grads(False)
 
     def differentiate(launcher: Launcher, ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         if grad is None:
             return (None,) * len(arguments)
         saved = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
@@ -55,7 +75,6 @@ def differentiable(
             return tuple(output)
 
         @staticmethod
-        @torch.autograd.function.once_differentiable
         def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
             return differentiate(backward, ctx, grad)
 

@@ -1,5 +1,7 @@
 """Triton or PyTorch, decided in one place, and the one way that a kernel is launched."""
 
+import functools
+import logging
 import os
 import warnings
 from typing import Any
@@ -8,9 +10,10 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from fastbert_kernels.language import HAS_TRITON
+from fastbert_kernels.language import HAS_TRITON, triton
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+log = logging.getLogger(__name__)
 
 
 def choice(variable: str, *allowed: str) -> str:
@@ -21,9 +24,24 @@ def choice(variable: str, *allowed: str) -> str:
     return value
 
 
+@functools.cache
+def from_ampere_on(device: torch.device) -> bool:
+    """Older cards have no bf16, and too little shared memory for the kernels' tiles."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+@functools.cache
+def _kernels_suit(device: torch.device) -> bool:
+    """Cached, so that an older card is mentioned once."""
+    if device.type == "cuda" and not from_ampere_on(device) and os.environ.get("RANK", "0") == "0":
+        card = torch.cuda.get_device_name(device)
+        log.warning("fastbert: %s is older than Ampere, so it runs PyTorch's operators and not the kernels", card)
+    return from_ampere_on(device)
+
+
 def backend_for(device: torch.device) -> str:
     backend = choice("FASTBERT_BACKEND", "auto", "torch", "triton")
-    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+    if backend == "torch" or (backend == "auto" and not _kernels_suit(device)):
         return "torch"
     if HAS_TRITON:
         return "triton"
@@ -48,14 +66,14 @@ def dot_precision(dtype: torch.dtype) -> str:
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type that a matmul with this operand runs in."""
-    device = tensor.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    device = "cuda" if tensor.is_cuda else tensor.device.type
+    autocast = (device == "cuda" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else tensor.dtype
 
 
 def readable_on_host(tensor: Tensor) -> bool:
     """Whether values can be checked without stalling a GPU or breaking a trace."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def ceil_div(count: Any, size: int) -> int:
@@ -67,13 +85,36 @@ def power_of_two(count: int) -> int:
     return 1 << (int(count) - 1).bit_length()
 
 
-def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: Any) -> None:
+_compiled_kernels: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: Any) -> Any:
     """Run `kernel` on the device of its first argument, which need not be the current one.
 
-    Fake tensors skip the launch, so each launcher is also its own shape function for torch.compile.
+    Fake tensors skip the launch, so each launcher is also its own shape function for torch.compile. Returns the
+    compiled kernel, if there is one.
     """
     first = arguments[0]
-    if isinstance(first, FakeTensor) or 0 in grid:
-        return
-    with torch.cuda.device(first.device.index if first.is_cuda else -1):
-        kernel[grid](*arguments, enable_fp_fusion=True, **options)
+    if type(first) is FakeTensor or 0 in grid:
+        return None
+    device = first.get_device()
+    if device >= 0 and device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, *arguments, **options)
+    if device < 0 or _is_watched(kernel):
+        return kernel[grid](*arguments, enable_fp_fusion=True, **options)
+    # Most of Triton's time on the host goes on what never changes between launches. Only its binder is needed, which
+    # tells what the compiled code is specialized on.
+    named, specialization, rest = kernel.device_caches[device][-1](*arguments, **options)
+    key = (kernel.fn, device, *specialization, *rest.items())
+    if (compiled := _compiled_kernels.get(key)) is None:
+        return _compiled_kernels.setdefault(key, kernel[grid](*arguments, enable_fp_fusion=True, **options))
+    stream, (x, y, z) = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
+    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *named.values())
+    return compiled
+
+
+def _is_watched(kernel: Any) -> bool:
+    """The interpreter and sanitizers replace `run`, and profilers add hooks. They must see every launch."""
+    hooks = triton.knobs.runtime.launch_enter_hook
+    return type(kernel).run.__globals__ is not triton.runtime.jit.__dict__ or bool(getattr(hooks, "calls", hooks))

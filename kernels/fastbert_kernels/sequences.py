@@ -25,14 +25,21 @@ class Sequences(NamedTuple):
 
     def check(self, rows: Tensor) -> None:
         """On a GPU the values go unread, and the kernels answer too low a `max_seqlen` with NaN."""
-        bounds = self.cu_seqlens
-        if bounds.ndim != 1 or self.count < 0 or bounds.dtype not in (torch.int32, torch.int64):
+        cu_seqlens = self.cu_seqlens
+        if cu_seqlens.ndim != 1 or self.count < 0 or cu_seqlens.dtype not in (torch.int32, torch.int64):
             raise ValueError("cu_seqlens must be a vector of int32 or int64 that starts with 0")
-        if bounds.device != rows.device:
-            raise ValueError(f"cu_seqlens is on {bounds.device} and the tokens are on {rows.device}")
-        if readable_on_host(bounds):
+        if cu_seqlens.device != rows.device:
+            raise ValueError(f"cu_seqlens is on {cu_seqlens.device} and the tokens are on {rows.device}")
+        if readable_on_host(cu_seqlens):
             lengths = self.lengths() or [0]
-            if bounds.tolist()[0] != 0 or sum(lengths) > rows.shape[0] or min(lengths) < 0:
+            if cu_seqlens.tolist()[0] != 0 or sum(lengths) > rows.shape[0] or min(lengths) < 0:
                 raise ValueError(f"cu_seqlens must rise from 0 to at most the {len(rows)} tokens given")
             if max(lengths) > self.max_seqlen:
                 raise ValueError(f"max_seqlen is {self.max_seqlen}, but a sequence has {max(lengths)} tokens")
+
+
+class Rows(NamedTuple):
+    """Some of the packed rows, in order, and how many of them each sequence has."""
+
+    indices: Tensor
+    sequences: Sequences

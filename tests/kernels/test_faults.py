@@ -1,6 +1,5 @@
 """Faults that kernel libraries have shipped, tried on every op."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fastbert_kernels as ops
 from fastbert_kernels import backend, dropout
 from fastbert_kernels.dropout import _random_words
+from fastbert_kernels.varlen_attention import reference as attention_reference
 from tests import DEVICE
 from tests.kernels.compare import bounds, randn, run
 from tests.kernels.test_blocks import block_weights
@@ -109,7 +109,7 @@ def test_dropout_follows_torchs_generator(backend, name):
     assert same_bits(plain, run(lambda *x: checkpoint(function, *x, use_reentrant=False), inputs, torch.float32))
 
 
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.gpu
 def test_graph_replays_draw_new_masks():
     inputs = OPS["add_layer_norm"][1]()
     OPS["add_layer_norm"][0](*inputs)
@@ -161,20 +161,44 @@ def test_the_reference_drops_at_the_same_rate_and_scale():
     assert not dropout.reference_dropout(torch.ones(100), 1.0).any()
 
 
-def test_a_launch_goes_to_the_device_of_its_tensors(monkeypatch):
-    current = []
+@pytest.mark.two_gpus
+def test_a_launch_goes_to_the_device_of_its_tensors():
+    inputs = [x.to("cuda:1") for x in (randn(4, 8), randn(4, 8), *randn(2, 8))]
+    expected = torch.nn.functional.layer_norm(inputs[0] + inputs[1], (8,), *inputs[2:])
+    # The second launch is of the kernel that the first one kept.
+    for _ in range(2):
+        torch.testing.assert_close(ops.add_layer_norm(*inputs), expected, rtol=1e-4, atol=1e-4)
+    assert torch.cuda.current_device() == 0
 
-    @contextlib.contextmanager
-    def device(index):
-        current.append(index)
-        yield
-        current.pop()
 
-    monkeypatch.setattr(torch.cuda, "device", device)
-    seen = []
-    kernel = {(1,): lambda *_, **__: seen.extend(current)}
-    backend.launch(kernel, (1,), mock.Mock(is_cuda=True, device=torch.device("cuda", 3)))
-    assert seen == [3]
+@triton.jit
+def _scale(X, Out, count, FACTOR: tl.constexpr):
+    at = tl.arange(0, 32)
+    tl.store(Out + at, tl.load(X + at, mask=at < count) * FACTOR, mask=at < count)
+
+
+@pytest.mark.gpu
+def test_a_kept_kernel_is_the_one_that_triton_would_pick(monkeypatch):
+    x, cases = randn(40), []
+    for source in (x, x[1:], x.half()):
+        cases += [((source, source.clone(), count), {"FACTOR": 2}) for count in (1, 16, 17, 1 << 32)]
+    cases += [(cases[0][0], {"FACTOR": 3}), (cases[0][0], {"FACTOR": 2, "num_warps": 2})]
+    tritons = [_scale[(1,)](*arguments, enable_fp_fusion=True, **options) for arguments, options in cases]
+    for arguments, options in cases:
+        backend.launch(_scale, (1,), *arguments, **options)
+    ran = []
+    monkeypatch.setattr(type(tritons[0]), "run", lambda compiled, *_: ran.append(compiled))
+    monkeypatch.setattr(_scale, "pre_run_hooks", [lambda *_, **__: pytest.fail("it went through Triton's `run`")])
+    for arguments, options in cases:
+        backend.launch(_scale, (1,), *arguments, **options)
+    assert ran == tritons and len(set(ran)) == len(cases)
+
+
+@every_op
+def test_a_second_order_gradient_is_refused_with_its_remedy(name):
+    out, leaves = forward(name, OPS[name][1]())
+    with pytest.raises(RuntimeError, match="set FASTBERT_BACKEND=torch"):
+        torch.autograd.grad(out.sum(), leaves, create_graph=True)
 
 
 def test_fp32_dots_follow_torchs_setting():
@@ -217,3 +241,27 @@ def test_torch_compile_traces_the_op_whole(name):
     function, inputs = OPS[name][0], OPS[name][1]()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert same_bits(run(compiled, inputs, torch.float32), run(function, inputs, torch.float32))
+
+
+def test_the_reference_attention_has_second_derivatives(monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
+    qkv = randn(5, 3, 1, 4).double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: ops.attention(x, bounds([3, 2]), 3), [qkv], fast_mode=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_the_reference_attention_on_a_gpu_reads_no_length(rate, nullgpu):
+    """With empty sequences on either side, and slack."""
+    inputs, keep = [randn(9, 2, 8), randn(12, 2, 2, 8)], randn(2, 9, 6) > 0
+
+    def attend(q, kv):
+        queries, keys = (ops.Sequences(cu.to(q.device), 6) for cu in lengths)
+        return attention_reference.cross_attention(q, kv, queries, keys, rate, keep=keep.to(q.device))
+
+    lengths = bounds([3, 0, 2, 2]), bounds([6, 2, 0, 1])
+    with nullgpu.counting() as counts:
+        attend(*inputs)
+    on_gpu, on_cpu = (run(attend, [x.to(device) for x in inputs], torch.float32) for device in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu, on_cpu, check_device=False)
+    assert counts.host_waits == 0

@@ -4,10 +4,10 @@ import torch
 from transformers import AutoTokenizer, BertForPreTraining
 
 from fastbert.data.sampling.stream import MaskedExamples
-from fastbert.model.encoder import join
-from fastbert.model.flat import FlatWeights, flatten_model
 from fastbert.model.loading import sized_config
 from fastbert.tasks.pretraining import loss_sums, to_batch
+from fastbert.train.flat import FlatModel
+from fastbert_kernels.layer_norm import launch as layer_norm
 from tests import DEVICE
 from tests.pretraining import RandomSource, padded, small_model
 
@@ -46,17 +46,27 @@ def test_bert_base_matches_transformers_on_a_padded_batch(hub):
     assert_same_gradients(gradients(model, mean_loss(model, to_batch(examples))), theirs, 1e-4)
 
 
-@pytest.mark.parametrize("slack", [False, True])
-def test_a_flattened_model_matches_transformers(backend, slack):
-    model, examples = small_model().to(DEVICE), RandomSource().examples(range(3))
+@pytest.mark.parametrize("way", ["through autograd", "into buffers", "with slack", "recomputing", "odd width"])
+def test_a_flattened_model_matches_transformers(backend, way):
+    model, examples = (
+        small_model(hidden_size=12 if way == "odd width" else 32).to(DEVICE),
+        RandomSource().examples(range(3)),
+    )
     theirs = gradients(model, model(**padded(examples, DEVICE)).loss)
-    flat, batch = flatten_model(model, ranks=3), to_batch(examples)
+    flat, batch, written = FlatModel(model, ranks=3), to_batch(examples), []
+    buffers = [torch.full_like(unit.flat, torch.nan) for unit in flat.units]
+    for unit, buffer in zip(flat.units, buffers, strict=True) if way != "through autograd" else ():
+        unit.fix(buffer, False, lambda unit=unit: written.append(unit))
+        unit.recompute = way == "recomputing"
     assert len(batch.rounded_up().input_ids) > len(batch.input_ids)
-    loss = flat(mean_loss, batch.rounded_up() if slack else batch)
+    loss = flat(mean_loss, batch.rounded_up() if way == "with slack" else batch)
     loss.backward()
-    units = [unit for unit in flat.modules() if isinstance(unit, FlatWeights)]
-    ours = {slot.name: slot.view(unit.flat.grad) for unit in units for slot in unit.slots}
-    assert len(list(flat.parameters())) == 3 and all(slot.start % 8 == 0 for unit in units for slot in unit.slots)
+    if way == "through autograd":
+        buffers = [unit.flat.grad for unit in flat.units]
+    else:
+        assert written == flat.units[::-1]
+    ours = {slot.name: slot.view(grad) for unit, grad in zip(flat.units, buffers, strict=True) for slot in unit.slots}
+    assert len(list(flat.parameters())) == 3 and all(slot.start % 8 == 0 for unit in flat.units for slot in unit.slots)
     assert_same_gradients(ours | {"loss": loss}, theirs, 1e-5)
 
 
@@ -73,22 +83,13 @@ def test_activation_checkpointing_gives_the_same_gradients_under_dropout(backend
     torch.testing.assert_close(recomputed, plain, rtol=0, atol=0)
 
 
-def test_layers_draw_their_own_masks_and_evaluation_draws_none(monkeypatch):
-    from fastbert_kernels import dropout
-
+def test_half_layers_draw_their_own_masks_and_evaluation_draws_none(monkeypatch):
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
-    seeds, draw = [], dropout.draw_seed
-    monkeypatch.setattr(dropout, "draw_seed", lambda *arguments: seeds.append(draw(*arguments)) or seeds[-1])
+    seeds, arguments = [], layer_norm.dropout_arguments
+    monkeypatch.setattr(layer_norm, "dropout_arguments", lambda rate, seed: seeds.append(seed) or arguments(rate, seed))
     model, batch = small_model(dropout=0.1).to(DEVICE), RandomSource(longest=5).batch(range(1))
     mean_loss(model, batch), mean_loss(model.eval(), batch)
-    assert len({int(seed) for seed in seeds[:5]}) == 5 and seeds[5:] == [None] * 5
-
-
-def test_neighbouring_weights_are_joined_with_no_copy():
-    flat = torch.arange(18.0)
-    parts = flat.view(3, 2, 3).unbind()
-    assert join(parts).data_ptr() == flat.data_ptr() and torch.equal(join(parts), flat.view(6, 3))
-    assert torch.equal(join(parts[::-1]), torch.cat(parts[::-1]))
+    assert len({int(seed[0]) for seed in seeds[:5]}) == 5 and seeds[5:] == [None] * 5
 
 
 @pytest.mark.parametrize(("size", "count"), [("tiny", 4_385_920), ("base", 109_482_240), ("large", 335_141_888)])

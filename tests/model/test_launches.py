@@ -9,9 +9,9 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BertForPreTraining
 
-from fastbert.model.flat import flatten_model
 from fastbert.model.loading import sized_config
 from fastbert.tasks.pretraining import loss_sums
+from fastbert.train.flat import FlatModel
 from tests.pretraining import RandomSource
 
 
@@ -31,15 +31,18 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("longest", [128, 512])
-def test_forward_and_backward_take_at_most_450_launches_and_no_sync(monkeypatch, longest):
+def test_forward_and_backward_take_at_most_360_launches_and_no_sync(monkeypatch, longest):
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
     with torch.device("meta"):
-        model = flatten_model(BertForPreTraining(sized_config("base")), ranks=1).bfloat16()
+        model = FlatModel(BertForPreTraining(sized_config("base")), ranks=1).bfloat16()
+    for unit in model.units:
+        unit.fix(torch.empty_like(unit.flat), False, lambda: None)
     batch = RandomSource(longest, 30_522).batch(range(32)).to(torch.device("meta"))
     launches = Launches()
     with launches, mock.patch.object(triton.KernelInterface, "__getitem__", lambda *call: launches.kernel(*call)):
         model(loss_sums, batch).sum().backward()
     counts = launches.counts
-    assert counts["attention_forward_kernel"] == 12 and counts.total() <= 450, counts
+    assert counts["attention_forward_kernel"] == 12 and counts.total() <= 360, counts
+    assert counts["column_sums_kernel"] == 12 + 2
     # Nothing in a layer: what remains belongs to the heads and to the tied embedding's gradient.
     assert all(counts[name] < 12 for name in ("add", "add_", "copy_", "clone", "_to_copy", "sum")), counts

@@ -1,11 +1,23 @@
 import json
+import os
+import signal
 from pydoc_data.topics import topics
 
 import pytest
 
 from fastbert.cli import main
 from fastbert.data.corpus.stored import Corpus
+from fastbert.train.engine import Engine
+from tests import DEVICE
 from tests.pretraining import small_model
+from tests.train import stages
+
+
+@pytest.fixture(autouse=True)
+def closing_engines():
+    yield
+    while stages.OPEN:
+        stages.OPEN.pop().close()
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +63,27 @@ def refusal(capsys):
         assert stop.value.code == 2 and not out and "Traceback" not in err
         assert err.splitlines()[-1].startswith("fastbert: ")
         return err.splitlines()[-1]
+
+    return run
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Runs a command, and sends it a signal that stops it after one of its steps."""
+
+    def run(arguments, step, number=signal.SIGTERM):
+        steps, take_step = iter(range(1, 1000)), Engine.step
+
+        def interrupted(*args):
+            # A GPU's figures, and the signal among them, are read one step late.
+            if next(steps) == max(step - (DEVICE.type == "cuda"), 1):
+                os.kill(os.getpid(), number)
+            return take_step(*args)
+
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.setattr(Engine, "step", interrupted)
+            main(arguments)
+        assert stop.value.code == 128 + number
 
     return run
 

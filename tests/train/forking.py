@@ -4,6 +4,7 @@
 """
 
 import functools
+import importlib
 import os
 import random
 import signal
@@ -16,8 +17,7 @@ import matplotlib.figure  # noqa: F401
 import torch.utils.tensorboard  # noqa: F401
 
 import fastbert.tasks.pretraining_setup
-import fastbert.train.loop
-import fastbert.train.zero  # noqa: F401
+import fastbert.train.loop  # noqa: F401
 from fastbert.cli import main
 
 
@@ -50,6 +50,7 @@ def wait_for(condition):
 
 
 def kill_often(kills, ranks, arguments):
+    importlib.import_module("fastbert.train.zero")
     run = Path(next(flag for flag in arguments if flag.startswith("--output="))[9:])
     draw, torn = random.Random(0), 0
 

@@ -1,26 +1,42 @@
 import json
+import os
 import sys
 import types
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from fastbert.errors import InputError
-from fastbert.tasks.pretraining import loss_sums
 from fastbert.train import optimizer
-from fastbert.train.feed import deal
-from fastbert.train.graphs import GraphedLoss
+from fastbert.train.feed import split_evenly
 from tests import DEVICE
 from tests.optimizers import Lamb
-from tests.train.stages import SOURCE, assert_follows, check_stage, new_engine, plain_loop, take_step
+from tests.train.stages import OPEN, SOURCE, assert_follows, check_stage, new_engine, plain_loop, take_step
 
-needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+
+@pytest.mark.parametrize("zero", [None, 0, 2])
+def test_one_rank(zero):
+    check_stage(zero)
 
 
 @pytest.mark.parametrize("zero", range(4))
-def test_every_stage_on_one_rank(zero):
-    check_stage(zero)
+def test_one_rank_makes_no_collective_and_leaves_nothing_behind(zero, monkeypatch):
+    environment, engine = dict(os.environ), new_engine(2, zero=zero)
+    with monkeypatch.context() as patch:
+        for name in ("allreduce", "reduce", "_reduce_scatter_base", "_allgather_base", "allgather", "broadcast"):
+            patch.setattr(torch.distributed.ProcessGroup, name, None)
+        assert_follows(engine, plain_loop("adamw", 2), 2e-5)
+    OPEN.pop().close()
+    assert not torch.distributed.is_initialized() and dict(os.environ) == environment
+
+
+def test_a_lone_process_needs_no_deepspeed_and_opens_no_port(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    ports = psutil.Process().net_connections()
+    take_step(new_engine(), 0)
+    assert not torch.distributed.is_initialized() and set(psutil.Process().net_connections()) <= set(ports)
 
 
 def test_training_follows_transformers_with_torchs_adamw(backend):
@@ -28,11 +44,13 @@ def test_training_follows_transformers_with_torchs_adamw(backend):
     assert_follows(new_engine(batch_size=size), plain_loop("adamw", steps, size), 2e-5, size)
 
 
-@pytest.mark.parametrize("zero", [0, 2, 3])
-def test_offload(zero):
-    engine = new_engine(2, zero=zero, offload=True, optimizer="lamb")
-    assert all(shard.master.is_cpu and shard.mean.is_cpu for shard in engine.optimizer.shards)
-    assert_follows(engine, plain_loop("lamb", 2), 2e-5)
+@pytest.mark.gpu
+@pytest.mark.parametrize("zero", [None, 2])
+def test_offload(zero, monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
+    engine = new_engine(4, zero=zero, offload=True)
+    assert all(shard.master.is_pinned() and shard.weights.is_cuda for shard in engine.optimizer.shards)
+    assert_follows(engine, plain_loop("adamw", 2), 2e-5)
 
 
 def test_fp16_halves_its_loss_scale_on_overflow_and_doubles_it_after_clean_steps(monkeypatch):
@@ -48,18 +66,12 @@ def test_fp16_halves_its_loss_scale_on_overflow_and_doubles_it_after_clean_steps
 
 def test_ranks_get_about_equal_tokens():
     lengths = np.random.default_rng(0).integers(16, 513, 256)
-    hands = deal(lengths, 8)
-    totals = [lengths[hand].sum() for hand in hands]
-    assert sorted(np.concatenate(hands)) == list(range(256)) and max(totals) < 1.01 * min(totals)
+    parts = split_evenly(lengths, 8)
+    totals = [lengths[part].sum() for part in parts]
+    assert sorted(np.concatenate(parts)) == list(range(256)) and max(totals) < 1.01 * min(totals)
 
 
-@needs_gpu
-@pytest.mark.parametrize(("zero", "micro_size"), [(2, 7), (0, 2)])
-def test_a_captured_step_equals_an_uncaptured_one(zero, micro_size):
-    assert_follows(new_engine(micro_size, zero=zero, cuda_graphs=True), plain_loop("adamw", 10), 2e-5, rounded=True)
-
-
-@needs_gpu
+@pytest.mark.gpu
 def test_a_step_never_waits_for_the_gpu():
     engine, batch = new_engine(precision="bf16"), SOURCE.batch(range(7)).map(torch.Tensor.pin_memory)
     engine.step([batch], 1e-3)
@@ -69,19 +81,6 @@ def test_a_step_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()
-
-
-def test_the_captured_function_is_the_models(monkeypatch):
-    """All of graphs.py but the capture itself, which needs a GPU."""
-    captured = []
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: (0, 1))
-    monkeypatch.setattr(
-        torch.cuda, "make_graphed_callables", lambda f, samples, pool: captured.append(f(*samples)) or f
-    )
-    engine = new_engine(4)
-    engine.runner.graphs = GraphedLoss(engine.runner.model, loss_sums, accumulates=True)
-    assert_follows(engine, plain_loop("adamw", 3), 2e-5, rounded=True)
-    assert captured
 
 
 class ApexLike(torch.optim.Optimizer):
@@ -120,7 +119,7 @@ def test_a_users_deepspeed_json_is_merged(tmp_path, zero):
     theirs["zero_optimization"] = {"stage": zero, "stage3_param_persistence_threshold": 1e6, **tuning}
     (tmp_path / "ds.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
     engine = new_engine(2, zero=zero, deepspeed_config=str(tmp_path / "ds.json"))
-    assert engine.zero.engine.zero_reduce_bucket_size() == 20_000
+    assert engine.partition.engine.zero_reduce_bucket_size() == 20_000
     assert_follows(engine, plain_loop("adamw", 2), 2e-5)
 
 

@@ -19,29 +19,8 @@ from fastbert.data.settings import ExampleSettings
 from fastbert.train import checkpoint, optimizer
 from fastbert.train.engine import Engine
 from fastbert.train.folder import RunFolder
-from fastbert.train.zero import get_accelerator
 from tests import DEVICE
 from tests.train.conftest import logged, weights
-
-
-@pytest.fixture
-def stop_at(monkeypatch):
-    """Runs a command, and sends it a signal during one of its steps."""
-
-    def run(arguments, step, number=signal.SIGTERM):
-        steps, take_step = iter(range(1, 1000)), Engine.step
-
-        def interrupted(*args):
-            if next(steps) == step:
-                os.kill(os.getpid(), number)
-            return take_step(*args)
-
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-            patch.setattr(Engine, "step", interrupted)
-            main(arguments)
-        assert stop.value.code == 128 + number
-
-    return run
 
 
 def assert_same_run(left, right):
@@ -56,14 +35,12 @@ def assert_same_run(left, right):
 def test_a_signal_saves_and_the_same_command_resumes(command, stop_at, tmp_path, number, options):
     main(command("whole", eval_every=2, **options))
     stop_at(command(eval_every=2, **options), 4, number)
-    # A GPU's figures, and the signal among them, are read one step late.
-    assert checkpoint.listed(tmp_path / "run/checkpoints")[0].name == f"step-00000000{4 + (DEVICE.type == 'cuda')}"
+    assert checkpoint.listed(tmp_path / "run/checkpoints")[0].name == "step-000000004"
     main(command(eval_every=2, **options))
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
 def test_the_loss_scale_resumes(command, stop_at, tmp_path, monkeypatch):
-    monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)
     monkeypatch.setattr(optimizer, "LOSS_SCALE_WINDOW", 3)
     main(command("whole", precision="fp16"))
     stop_at(command(precision="fp16"), 4)

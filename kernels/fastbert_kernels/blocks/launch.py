@@ -3,86 +3,127 @@
 Writing backward by hand lets each bias gradient come from a kernel that already holds the data, and lets
 the matmul that gives x's gradient add the residual's. `x_low` is x in the matmuls' type: x itself, but for
 autocast, where the residual stream stays in fp32.
+
+The positional parameters are those of the registered operators, which take nothing but tensors and numbers.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
+from fastbert_kernels.blocks.weights import BlockWeights
 from fastbert_kernels.layer_norm import launch as layer_norm
-from fastbert_kernels.linear.launch import gelu_linear_backward, linear_gelu
+from fastbert_kernels.linear.launch import Save, gelu_linear_backward, linear_gelu
 from fastbert_kernels.sequences import Sequences
-from fastbert_kernels.sums import add_product, column_sums
+from fastbert_kernels.sums import Unfinished, add_product, finish_sums
 from fastbert_kernels.varlen_attention.launch import Attention
 
 
-def _finish_backward(
-    grad: Tensor, inner: Tensor, normalized: Tensor, inverse_std: Tensor, norm_weight: Tensor, rate: float,
-    seed: Tensor | None,
-) -> tuple[Tensor, Tensor, list[Tensor]]:  # fmt: skip
-    """Back through the norm: gradients of the residual, of the last matmul's output, and of four parameters."""
-    grad_out = torch.empty_like(grad, dtype=inner.dtype)
-    grad_x, *grad_norm, grad_bias = layer_norm.backward(
-        grad, normalized, inverse_std, norm_weight, rate, seed, grad_out
-    )
-    return grad_x, grad_out, [grad_out.T @ inner, grad_bias, *grad_norm]
+class WeightGradients(NamedTuple):
+    """Where a backward puts the gradients of a half-layer's weights. A matrix that is None gets none."""
+
+    tensors: BlockWeights
+    accumulate: bool
+    unfinished: list[Unfinished]
+    """The vectors' gradients wait here as partial sums, so that one launch can finish a whole layer's."""
+
+    @classmethod
+    def new(cls, in_weight: Tensor, out_weight: Tensor, norm_weight: Tensor) -> "WeightGradients":
+        first = (torch.empty_like(in_weight), in_weight.new_empty(in_weight.shape[0]), torch.empty_like(out_weight))
+        return cls(BlockWeights._make([*first, *(torch.empty_like(norm_weight) for _ in range(3))]), False, [])
+
+    def finished(self) -> BlockWeights:
+        finish_sums(self.unfinished)
+        return self.tensors
+
+    def of_matrix(self, target: Tensor | None, grad_out: Tensor, inputs: Tensor) -> None:
+        if target is not None:
+            add_product(target, grad_out.t(), inputs, overwrite=not self.accumulate)
+
+
+def _norm_backward(
+    grad: Tensor, dtype: torch.dtype, normalized: Tensor, inverse_std: Tensor, weight: Tensor, rate: float,
+    seed: Tensor | None, into: WeightGradients,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The gradients of the residual and of the last matmul's output."""
+    grad_out, targets = torch.empty_like(grad, dtype=dtype), into.tensors
+    grad_x, partials = layer_norm.backward_partials(grad, normalized, inverse_std, weight, rate, seed, grad_out)
+    into.unfinished.append((partials, (targets.norm_weight, targets.norm_bias, targets.out_bias)))
+    return grad_x, grad_out
 
 
 def feed_forward(
     x: Tensor, x_low: Tensor, in_weight: Tensor, in_bias: Tensor, out_weight: Tensor, out_bias: Tensor,
     norm_weight: Tensor, norm_bias: Tensor, eps: float, rate: float, seed: Tensor | None, training: bool,
-) -> list[Tensor]:  # fmt: skip
-    pre, inner = linear_gelu(x_low, in_weight, in_bias, "traced" if training else "nothing")
-    normed = layer_norm.forward(inner @ out_weight.T, out_bias, x, norm_weight, norm_bias, eps, rate, seed, training)
-    return [*normed, x.new_empty(0) if pre is None else pre, inner]
+    *, save: Save = "traced", narrow_out: Tensor | None = None,
+) -> list[Any]:  # fmt: skip
+    gelu_saved, inner = linear_gelu(x_low, in_weight, in_bias, save if training else "nothing")
+    norm = (norm_weight, norm_bias, eps, rate, seed, training)
+    normed = layer_norm.forward(linear(inner, out_weight), out_bias, x, *norm, narrow=True, narrow_out=narrow_out)
+    return [*normed, gelu_saved, None if save == "input" else inner]
 
 
 def feed_forward_backward(
     grad: Tensor, x_low: Tensor, in_weight: Tensor, out_weight: Tensor, norm_weight: Tensor, rate: float,
-    seed: Tensor | None, normalized: Tensor, inverse_std: Tensor, pre: Tensor, inner: Tensor,
-) -> list[Tensor]:  # fmt: skip
-    grad_x, grad_out, later = _finish_backward(grad, inner, normalized, inverse_std, norm_weight, rate, seed)
-    grad_pre, bias_sums, _ = gelu_linear_backward(grad_out, out_weight, pre, "traced")
-    (grad_in_bias,) = column_sums(bias_sums, in_weight.dtype)
-    return [add_product(grad_x, grad_pre, in_weight), grad_pre.T @ x_low, grad_in_bias, *later]
+    seed: Tensor | None, normalized: Tensor, inverse_std: Tensor, gelu_saved: Tensor, inner: Tensor,
+    *, save: Save = "traced", into: WeightGradients | None = None,
+) -> list[Any]:  # fmt: skip
+    """x's gradient, and the weights' too unless they go `into` the caller's tensors."""
+    grads = into or WeightGradients.new(in_weight, out_weight, norm_weight)
+    grad_x, grad_out = _norm_backward(grad, x_low.dtype, normalized, inverse_std, norm_weight, rate, seed, grads)
+    grad_pre, partials, recomputed = gelu_linear_backward(grad_out, out_weight, gelu_saved, save)
+    grads.unfinished.append((partials, (grads.tensors.in_bias,)))
+    grads.of_matrix(grads.tensors.out_weight, grad_out, inner if recomputed is None else recomputed)
+    grads.of_matrix(grads.tensors.in_weight, grad_pre, x_low)
+    add_product(grad_x, grad_pre, in_weight)
+    return [grad_x] if into else [grad_x, *grads.finished()]
 
 
 def attend(
     x: Tensor, x_low: Tensor, context: Tensor | None, in_weight: Tensor, in_bias: Tensor, out_weight: Tensor,
-    out_bias: Tensor, norm_weight: Tensor, norm_bias: Tensor, q_bounds: Tensor, q_longest: int, k_bounds: Tensor,
-    k_longest: int, heads: int, attention_rate: float, eps: float, rate: float, seed: Tensor | None, training: bool,
-) -> list[Tensor]:  # fmt: skip
+    out_bias: Tensor, norm_weight: Tensor, norm_bias: Tensor, cu_queries: Tensor, max_queries: int, cu_keys: Tensor,
+    max_keys: int, heads: int, attention_rate: float, eps: float, rate: float, seed: Tensor | None, training: bool,
+    *, narrow_out: Tensor | None = None,
+) -> list[Any]:  # fmt: skip
     """One seed serves both dropouts, which use different Philox counters."""
-    width = out_weight.shape[1]
-
-    def project(rows: Tensor, part: slice) -> Tensor:
-        return torch.addmm(in_bias[part], rows, in_weight[part].T).unflatten(1, (-1, heads, width // heads))
-
-    projected = project(x_low, slice(None if context is None else width))
-    kv = None if context is None else project(context, slice(width, None))
-    queries, keys = Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest)
-    inner, log_sums, keep = Attention(projected, kv, queries, keys, attention_rate).forward(seed, training)
-    out = inner.flatten(1) @ out_weight.T
-    normed = layer_norm.forward(out, out_bias, x, norm_weight, norm_bias, eps, rate, seed, training)
-    return [*normed, *(x.new_empty(0) if saved is None else saved for saved in (projected, kv, inner, log_sums, keep))]
+    if context is None:
+        projected, kv = linear(x_low, in_weight, in_bias), None
+    else:
+        width = out_weight.shape[1]
+        projected = linear(x_low, in_weight[:width], in_bias[:width])
+        kv = linear(context, in_weight[width:], in_bias[width:])
+    queries, keys = Sequences(cu_queries, max_queries), Sequences(cu_keys, max_keys)
+    inner, log_sums, keep = Attention(projected, kv, queries, keys, attention_rate, heads).forward(seed, training)
+    norm = (norm_weight, norm_bias, eps, rate, seed, training)
+    normed = layer_norm.forward(linear(inner, out_weight), out_bias, x, *norm, narrow=True, narrow_out=narrow_out)
+    return [*normed, projected, kv, inner, log_sums, keep]
 
 
 def attend_backward(
     grad: Tensor, x_low: Tensor, context: Tensor | None, in_weight: Tensor, out_weight: Tensor, norm_weight: Tensor,
-    q_bounds: Tensor, q_longest: int, k_bounds: Tensor, k_longest: int, attention_rate: float, rate: float,
-    seed: Tensor | None, normalized: Tensor, inverse_std: Tensor, projected: Tensor, kv: Tensor, inner: Tensor,
-    log_sums: Tensor, keep: Tensor,
-) -> list[Tensor]:  # fmt: skip
-    grad_x, grad_out, later = _finish_backward(grad, inner.flatten(1), normalized, inverse_std, norm_weight, rate, seed)
-    queries, keys = Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest)
-    attention = Attention(projected, None if context is None else kv, queries, keys, attention_rate)
-    grad_projected, grad_kv, bias_sums = attention.backward(grad_out @ out_weight, inner, log_sums, keep, bias=True)
+    cu_queries: Tensor, max_queries: int, cu_keys: Tensor, max_keys: int, heads: int, attention_rate: float,
+    rate: float, seed: Tensor | None, normalized: Tensor, inverse_std: Tensor, projected: Tensor, kv: Tensor | None,
+    inner: Tensor, log_sums: Tensor, keep: Tensor | None, *, into: WeightGradients | None = None,
+) -> list[Any]:  # fmt: skip
+    """The gradients of x and the context, and the weights' too unless they go `into` the caller's tensors."""
+    grads = into or WeightGradients.new(in_weight, out_weight, norm_weight)
+    grad_x, grad_out = _norm_backward(grad, x_low.dtype, normalized, inverse_std, norm_weight, rate, seed, grads)
+    grads.of_matrix(grads.tensors.out_weight, grad_out, inner)
+    queries, keys = Sequences(cu_queries, max_queries), Sequences(cu_keys, max_keys)
+    attention = Attention(projected, None if context is None else kv, queries, keys, attention_rate, heads)
+    found: tuple[Any, ...] = attention.backward(torch.mm(grad_out, out_weight), inner, log_sums, keep, bias=True)
+    grad_projected, grad_kv, partials = found
+    grads.unfinished.append((partials, (grads.tensors.in_bias,)))
 
-    grad_projected, grad_weight = grad_projected.flatten(1), torch.empty_like(in_weight)
-    own = grad_projected.shape[1]
-    torch.mm(grad_projected.T, x_low, out=grad_weight[:own])
-    add_product(grad_x, grad_projected, in_weight[:own])
-    grad_context = grad.new_empty(0)
-    if context is not None and grad_kv is not None:
-        torch.mm(grad_kv.flatten(1).T, context, out=grad_weight[own:])
-        grad_context = grad_kv.flatten(1) @ in_weight[own:]
-    return [grad_x, grad_context, grad_weight, *column_sums(bias_sums, in_weight.dtype), *later]
+    grad_context, target = None, grads.tensors.in_weight
+    if context is not None:
+        width = out_weight.shape[1]
+        grad_context, in_weight = torch.mm(grad_kv, in_weight[width:]), in_weight[:width]
+        if target is not None:
+            grads.of_matrix(target[width:], grad_kv, context)
+            target = target[:width]
+    grads.of_matrix(target, grad_projected, x_low)
+    add_product(grad_x, grad_projected, in_weight)
+    return [grad_x, grad_context] if into else [grad_x, grad_context, *grads.finished()]

@@ -23,7 +23,7 @@ _feed_forward_block = differentiable(
     "feed_forward_block",
     launch.feed_forward,
     launch.feed_forward_backward,
-    outputs=("out", "normalized", "inverse_std", "pre", "inner"),
+    outputs=("out", "normalized", "inverse_std", "gelu_saved", "inner"),
     gradients=("x", *BlockWeights._fields),
 )
 

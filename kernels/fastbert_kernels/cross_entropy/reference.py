@@ -23,7 +23,9 @@ def row_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
     if hidden.shape[0] <= size:
         return chunk_losses(hidden, labels)
     chunks = zip(hidden.split(size), labels.split(size), strict=True)
-    return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    # Nothing here is random, and a CUDA graph cannot capture the saving of a generator's state.
+    options = {"use_reentrant": False, "preserve_rng_state": False}
+    return torch.cat([checkpoint(chunk_losses, *chunk, **options) for chunk in chunks])
 
 
 def reduce(losses: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:

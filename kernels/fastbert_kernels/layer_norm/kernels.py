@@ -46,7 +46,7 @@ def normalize(x, rows, live, Weight, Bias, Normalized, InverseStd, eps, WIDTH: t
 
 @triton.jit(do_not_specialize=["count", "threshold"])
 def layer_norm_forward_kernel(
-    X, XBias, Residual, Weight, Bias, Out, Normalized, InverseStd, count, eps, Seed, threshold, keep_scale,
+    X, XBias, Residual, Weight, Bias, Out, NarrowOut, Normalized, InverseStd, count, eps, Seed, threshold, keep_scale,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -57,7 +57,10 @@ def layer_norm_forward_kernel(
     x = drop(x, rows, Seed, threshold, keep_scale)
     if Residual is not None:
         x += load_rows(Residual, rows, live, WIDTH, COLUMNS)
-    store_rows(Out, rows, live, normalize(x, rows, live, Weight, Bias, Normalized, InverseStd, eps, WIDTH), WIDTH)
+    out = normalize(x, rows, live, Weight, Bias, Normalized, InverseStd, eps, WIDTH)
+    store_rows(Out, rows, live, out, WIDTH)
+    if NarrowOut is not None:
+        store_rows(NarrowOut, rows, live, out, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count", "threshold"])

@@ -1,5 +1,6 @@
 """Tile sizes and launches for layer norm. All tensors are contiguous and [rows, width]."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,12 +17,17 @@ BACKWARD_PROGRAMS = 528
 
 
 def row_tile(width: int) -> dict[str, int]:
+    return _row_tile(int(width))
+
+
+@functools.cache
+def _row_tile(width: int) -> dict[str, int]:
     """A program holds whole rows, at up to 16 values a thread. More than 16 rows would make its sums less exact."""
     if width > MAX_WIDTH:
         raise ValueError(f"the layer norm kernel takes rows of up to {MAX_WIDTH} values, not {width}")
     columns = max(32, power_of_two(width))
     warps = min(32, max(4, columns // 512))
-    return {"WIDTH": int(width), "COLUMNS": columns, "ROWS": min(16, max(1, 2048 // columns)), "num_warps": warps}
+    return {"WIDTH": width, "COLUMNS": columns, "ROWS": min(16, max(1, 2048 // columns)), "num_warps": warps}
 
 
 def dropout_arguments(rate: float, seed: Tensor | None) -> tuple[Any, ...]:
@@ -37,32 +43,46 @@ def new_saved(like: Tensor, count: int, training: bool) -> list[Tensor]:
 
 def forward(
     x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float,
-    rate: float, seed: Tensor | None, training: bool,
+    rate: float, seed: Tensor | None, training: bool, *, narrow: bool = False, narrow_out: Tensor | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """The output, the normalized rows and their inverse deviations."""
+    """The output, the normalized rows and their inverse deviations.
+
+    Under autocast x is in 16 bits and the output in fp32. `narrow` then saves the rows in x's type, and `narrow_out`
+    gets a copy of the output for the next matmul.
+    """
     count, width = x.shape
     out = torch.empty_like(x, dtype=x.dtype if residual is None or residual.dtype == x.dtype else torch.float32)
-    saved, tile = new_saved(out, count, training), row_tile(width)
-    tensors = (x, x_bias, residual, weight, bias, out, *(saved if training else (None, None)))
+    saved, tile = new_saved(x if narrow else out, count, training), row_tile(width)
+    tensors = (x, x_bias, residual, weight, bias, out, narrow_out, *(saved if training else (None, None)))
     grid = (ceil_div(count, tile["ROWS"]),)
     launch(kernels.layer_norm_forward_kernel, grid, *tensors, count, eps, *dropout_arguments(rate, seed), **tile)
     return [out, *saved]
+
+
+def backward_partials(
+    grad: Tensor, normalized: Tensor, inverse_std: Tensor, weight: Tensor, rate: float, seed: Tensor | None,
+    grad_x: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Fill `grad_x`. Returns the residual's gradient, and partial sums for the weight, the bias and x's bias.
+
+    With no `grad_x`, dropout came after the norm, as it does in the embeddings.
+    """
+    count, width = grad.shape
+    tile = row_tile(width)
+    blocks = ceil_div(count, tile["ROWS"])
+    programs = min(blocks, BACKWARD_PROGRAMS) if type(blocks) is int else torch.sym_min(blocks, BACKWARD_PROGRAMS)
+    grad_sum = torch.empty_like(grad)
+    partials = grad.new_empty((3, programs, width), dtype=torch.float32)
+    arguments = (grad, normalized, inverse_std, weight, grad_sum, grad_x, partials, count)
+    options = {"DROP_AFTER_NORM": grad_x is None, **tile}
+    launch(kernels.layer_norm_backward_kernel, (programs,), *arguments, *dropout_arguments(rate, seed), **options)
+    return grad_sum, partials
 
 
 def backward(
     grad: Tensor, normalized: Tensor, inverse_std: Tensor, weight: Tensor, rate: float, seed: Tensor | None,
     grad_x: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
-    """Fill `grad_x`, and return the gradients of the residual, the weight, the bias and x's bias.
-
-    With no `grad_x`, dropout came after the norm, as it does in the embeddings.
-    """
-    count, width = grad.shape
-    tile = row_tile(width)
-    programs = torch.sym_min(ceil_div(count, tile["ROWS"]), BACKWARD_PROGRAMS)
-    grad_sum = torch.empty_like(grad)
-    partials = grad.new_empty((3, programs, width), dtype=torch.float32)
-    arguments = (grad, normalized, inverse_std, weight, grad_sum, grad_x, partials, count)
-    options = {"DROP_AFTER_NORM": grad_x is None, **tile}
-    launch(kernels.layer_norm_backward_kernel, (programs,), *arguments, *dropout_arguments(rate, seed), **options)
+    """As `backward_partials`, with the three sums finished."""
+    grad_sum, partials = backward_partials(grad, normalized, inverse_std, weight, rate, seed, grad_x)
     return [grad_sum, *column_sums(partials, weight.dtype)]

@@ -1,4 +1,4 @@
-"""AdamW and LAMB on a shard of flat parameters. `Factors` is described in op.py."""
+"""AdamW and LAMB on a shard of flat parameters. `Factors` is described in shard.py."""
 
 from fastbert_kernels.language import tl, triton
 from fastbert_kernels.optimizer import shard
@@ -7,17 +7,18 @@ ALIGNMENT = tl.constexpr(shard.ALIGNMENT)
 CHUNK = tl.constexpr(shard.CHUNK)
 
 
-@triton.jit
-def square_sums_kernel(Grad, Sums, size, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["units"])
+def square_sums_kernel(Grad, Sums, units, BLOCK: tl.constexpr):
+    """The size comes in units of ALIGNMENT, which tells the compiler that loads may be 16 bytes wide."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    grad = tl.load(Grad + at, mask=at < size, other=0.0).to(tl.float32)
+    grad = tl.load(Grad + at, mask=at < units.to(tl.int64) * ALIGNMENT, other=0.0).to(tl.float32)
     tl.store(Sums + tl.program_id(0), tl.sum(grad * grad))
 
 
 @triton.jit
 def update_kernel(
     Master, Mean, Variance, Weights, Grad, Chunks, Factors, Ratios, ChunkNorms,
-    lr, mean_rate, variance_rate, eps, weight_decay,
+    mean_rate, variance_rate, eps, weight_decay,
 ):  # fmt: skip
     """With Grad the moments advance. With ChunkNorms the update is measured, and otherwise it is applied."""
     if tl.load(Factors) == 0:
@@ -44,7 +45,7 @@ def update_kernel(
     else:
         if Ratios is not None:
             update *= tl.load(Ratios + tl.load(Chunks + 2), mask=decays, other=1.0)
-        master -= lr * update
+        master -= tl.load(Factors + 4) * update
         tl.store(Master + at, master, mask=inside)
         tl.store(Weights + at, master, mask=inside)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastbert_kernels.backend import ceil_div, launch
 from fastbert_kernels.optimizer import kernels
-from fastbert_kernels.optimizer.shard import Hyper, Shard
+from fastbert_kernels.optimizer.shard import ALIGNMENT, Hyper, Shard
 
 
 def square_sum(grads: Sequence[Tensor]) -> Tensor:
@@ -16,7 +16,7 @@ def square_sum(grads: Sequence[Tensor]) -> Tensor:
     sizes = [ceil_div(len(grad), 4 * block) * 4 for grad in grads]
     sums = grads[0].new_empty(sum(sizes), dtype=torch.float32)
     for grad, part in zip(grads, sums.split(sizes), strict=True):
-        launch(kernels.square_sums_kernel, (len(part),), grad, part, len(grad), BLOCK=block, num_warps=8)
+        launch(kernels.square_sums_kernel, (len(part),), grad, part, len(grad) // ALIGNMENT, BLOCK=block, num_warps=8)
     return sums.sum()
 
 
@@ -27,7 +27,7 @@ def update(
     chunks = len(shard.chunks)
     chunk_norms = None if norms is None else norms.new_zeros(2 * chunks)
     tensors = (*state, shard.weights, grad, shard.chunks, factors, ratios, chunk_norms)
-    rates = (hyper.lr, 1 - hyper.beta1, 1 - hyper.beta2, hyper.eps, hyper.weight_decay)
+    rates = (1 - hyper.beta1, 1 - hyper.beta2, hyper.eps, hyper.weight_decay)
     launch(kernels.update_kernel, (chunks,), *tensors, *map(float, rates), num_warps=8)
     if norms is not None and chunk_norms is not None:
         arguments = (chunk_norms, shard.piece_chunks, norms, chunks, norms.shape[1])

@@ -1,7 +1,6 @@
 """One optimizer step over a rank's shards: norm, clip, skip, update and the write of the model's weights.
 
-Nothing here waits for the device. The decision to skip reaches the kernel in `factors`, four fp32 values:
-whether the gradient is finite, what it is multiplied by, and the two bias corrections.
+Nothing here waits for the device. The decision to skip reaches the kernel among its `Factors`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from fastbert_kernels.backend import use_triton
 from fastbert_kernels.optimizer import launch, reference
-from fastbert_kernels.optimizer.shard import Hyper, Shard
+from fastbert_kernels.optimizer.shard import Factors, Hyper, Shard
 
 
 def gradient_norm(
@@ -46,8 +45,10 @@ def optimizer_step(
     norm, grad_factor = gradient_norm(grads, max_norm, loss_scale, sum_over_ranks)
     finite = norm.isfinite()
     updates += finite
-    corrections = [1 / (1 - updates.new_full((), beta) ** updates) for beta in (hyper.beta1, hyper.beta2)]
-    factors = torch.stack([finite, grad_factor, *corrections]).float()
+    first, second = (1 / (1 - updates.new_full((), beta) ** updates) for beta in (hyper.beta1, hyper.beta2))
+    lr = hyper.lr if isinstance(hyper.lr, Tensor) else updates.new_full((), hyper.lr)
+    # Stacking is one launch only if the types agree.
+    factors = torch.stack([x.double() for x in Factors(finite, grad_factor, first, second, lr, updates)]).float()
 
     norms = norm.new_zeros((2, lamb_tensors)) if lamb_tensors else None
     for shard, grad in zip(shards, grads, strict=True):
@@ -62,8 +63,9 @@ def optimizer_step(
 
 def _on_device(update: Callable[..., None], shard: Shard, *arguments: Any) -> None:
     homes = (shard.master, shard.mean, shard.variance)
+    if shard.master.device == shard.weights.device:
+        return update(shard, homes, *arguments)
     state = [home.to(shard.weights.device, non_blocking=True) for home in homes]
     update(shard, state, *arguments)
     for home, visitor in zip(homes, state, strict=True):
-        if visitor is not home:
-            home.copy_(visitor, non_blocking=True)
+        home.copy_(visitor, non_blocking=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,22 @@ class Piece(NamedTuple):
     """False for biases and norms, which get no weight decay and no trust ratio."""
 
 
+class Factors(NamedTuple):
+    """What a step works out on the device. It reaches the kernel as an fp32 vector, in this order."""
+
+    finite: Tensor
+    grad_factor: Tensor
+    """Unscales and clips the gradient."""
+    mean_correction: Tensor
+    variance_correction: Tensor
+    lr: Tensor
+    updates: Tensor
+    """This one included."""
+
+
 class Hyper(NamedTuple):
-    lr: float
+    lr: float | Tensor
+    """A scalar on the device can change between the replays of a CUDA graph."""
     beta1: float
     beta2: float
     eps: float
@@ -40,6 +55,12 @@ class Shard:
     weights: Tensor
     """What the model computes with, in its own precision."""
     pieces: list[Piece]
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, bool]]:
+        """The start and end of each run of neighbouring pieces that all decay, or all do not."""
+        runs = [list(run) for _, run in groupby(self.pieces, lambda piece: piece.decays)]
+        return [(run[0].start, run[-1].end, run[0].decays) for run in runs]
 
     @cached_property
     def chunks(self) -> Tensor:

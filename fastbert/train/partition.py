@@ -1,0 +1,68 @@
+"""Where weights and gradients lie when one process has them all. zero.py spreads them over ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastbert.model.batch import Batch
+from fastbert.train.flat import FlatModel
+from fastbert.train.plan import Plan
+from fastbert.train.ranks import Ranks
+
+BatchFunction = Callable[[Any, Batch], Tensor]
+
+
+class Unpartitioned:
+    """Backward writes into one flat buffer for each unit. With several passes it adds to them, in fp32."""
+
+    sharded = False
+    """Whether a rank has the optimizer's state for only a slice of each unit."""
+
+    def __init__(self, model: FlatModel, ranks: Ranks, plan: Plan) -> None:
+        self.model, self.units, self.ranks, self.plan = model.to(ranks.device, plan.dtype), model.units, ranks, plan
+        self.buffers: list[Tensor] = []
+        self.start()
+
+    def start(self) -> None:
+        dtype = torch.float32 if self.plan.passes > 1 or self.ranks.count > 1 else self.plan.dtype
+        self.use_buffers([unit.flat.new_zeros(unit.size, dtype=dtype) for unit in self.units], self.plan.passes > 1)
+
+    def use_buffers(self, buffers: list[Tensor], accumulate: bool) -> None:
+        self.buffers = buffers
+        for number, (unit, buffer) in enumerate(zip(self.units, buffers, strict=True)):
+            unit.fix(buffer, accumulate, partial(self.on_written, number))
+
+    def masters(self) -> list[Tensor]:
+        return [unit.flat.detach().to(torch.float32, copy=True) for unit in self.units]
+
+    def weights(self) -> list[Tensor]:
+        return [unit.flat.detach() for unit in self.units]
+
+    def begin_step(self) -> None:
+        if self.plan.passes > 1:
+            torch._foreach_zero_(self.buffers)
+
+    def forward(self, function: BatchFunction, batch: Batch) -> Tensor:
+        return self.model(function, batch)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+
+    def on_written(self, number: int) -> None:
+        """Backward has finished with a unit."""
+
+    def end_step(self, update: Callable[[], None]) -> None:
+        update()
+
+    def gradients(self) -> list[Tensor]:
+        """For `masters`, summed over passes and ranks."""
+        return self.buffers
+
+    def publish_weights(self) -> None:
+        """Let every rank see the slices that each has just written."""
+
+    def close(self) -> None:
+        pass
