@@ -139,6 +139,7 @@ ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]
 }
 
 _pinned: Mapping[str, str] | None = None
+_remembered: dict[Card, dict[str, Any]] = {}
 
 
 @cache
@@ -182,13 +183,17 @@ def chosen(op: str, like: Tensor, shape: tuple[int, ...], work: Any) -> Any:
 @cache
 def _chosen(op: str, dtype: torch.dtype, shape: tuple[int, ...], scale: int, device: torch.device, _: Any) -> Any:
     problem = Problem(op, dtype, shape, scale)
-    return offered(problem, device)[in_force(problem, device)]
+    candidates = offered(problem, device)
+    name = unpinned_choice(problem, device) if _pinned is None else _pinned.get(op)
+    return candidates[name if name in candidates else next(iter(candidates))]
 
 
-def in_force(problem: Problem, device: torch.device) -> str:
-    name = measured(problem, device) if _pinned is None else _pinned.get(problem.op)
-    names = list(offered(problem, device))
-    return name if name in names else names[0]
+def unpinned_choice(problem: Problem, device: torch.device) -> str:
+    return measured(problem, device) or next(iter(offered(problem, device)))
+
+
+def pinned_now() -> list[tuple[str, str]]:
+    return sorted((_pinned or {}).items())
 
 
 @contextmanager
@@ -244,10 +249,11 @@ def read_cache(device: torch.device) -> dict[str, Any]:
     return entries if isinstance(entries, dict) else {}
 
 
-@cache
 def remembered(device: torch.device) -> dict[str, Any]:
     """What this process knows of the card. The file is read once, so another process cannot change a run."""
-    return read_cache(device)
+    if card(device) not in _remembered:
+        _remembered[card(device)] = read_cache(device)
+    return _remembered[card(device)]
 
 
 def remember(device: torch.device, entries: Mapping[str, Any]) -> None:

@@ -56,7 +56,8 @@ def check(dtype, save, forward, backward, depth=72, width=168, arrange=lambda x:
 @pytest.mark.parametrize("save", ["slope", "input"])
 @pytest.mark.parametrize(("dtype", "name"), CANDIDATES)
 def test_every_candidate(dtype, name, save, guarded):
-    check(dtype, save, name, name)
+    """At a width of 192 a tile's last strips lie wholly beyond the edge."""
+    check(dtype, save, name, name, width=192 if save == "slope" else 168)
 
 
 @pytest.mark.parametrize(("forward", "backward"), [(CUBLAS, DESCRIPTORS), (DESCRIPTORS, CUBLAS)])

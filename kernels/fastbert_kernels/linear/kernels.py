@@ -35,9 +35,7 @@ def _gelu_slope(stored):
 def _tile(first_row, count, first_column, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """The offset of a tile's first row, the offsets from there, and which of them exist."""
     rows, columns = tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
-    inside = rows < count - first_row
-    if WIDTH // COLUMNS * COLUMNS != WIDTH:
-        inside = inside & (columns < WIDTH)
+    inside = (rows < count - first_row) & (columns < WIDTH)
     return tl.cast(first_row, tl.int64) * WIDTH, rows * WIDTH + columns, inside
 
 
