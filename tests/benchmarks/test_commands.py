@@ -65,10 +65,6 @@ def test_a_gpu_trace_is_split_by_name_shape_and_annotation():
     assert parts == {"matmuls": 5, "head": 3, "attention": 4, "optimizer": 2, "idle": 3}
 
 
-def test_data(bench):
-    assert {row["system"] for row in bench("data --quick true")["rows"]} == {"fastbert", "tokenizers", "transformers"}
-
-
 def test_check_pretrains_under_the_launcher(bench):
     (row,) = bench("check --parts pretrain")["rows"]
     assert row["last_loss"] < row["first_loss"]

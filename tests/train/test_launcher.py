@@ -12,19 +12,26 @@ import pytest
 import torch
 
 from fastbert.cli import main
+from fastbert.data.corpus.stored import Corpus
 from fastbert.train import checkpoint
+from tests.pretraining import small_model
 from tests.train.conftest import logged
 from tests.train.forking import free_port, wait_for
 
-# These use CPU ranks wherever there are too few GPUs.
-ENVIRONMENT = {} if torch.cuda.device_count() >= 3 else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+ON_CPUS = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
-def launch(options, module, arguments=(), port=None):
+def launch(options, module, arguments=(), port=None, gpus_needed=3):
+    """With too few GPUs the ranks run on the CPU."""
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--master_addr=127.0.0.1"]
-    command = [*launcher, f"--master_port={port or free_port()}", *options, "--module", module, *arguments]
+    on_cpus, program = torch.cuda.device_count() < gpus_needed, ["--module", module]
+    if on_cpus and torch.cuda.is_available():
+        # The launcher overwrites this variable, so each rank must hide the GPUs again.
+        program = ["--no_python", "--no_local_rank", "env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-m", module]
+    command = [*launcher, f"--master_port={port or free_port()}", *options, *program, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | ENVIRONMENT, **pipes)
+    environment = os.environ | (ON_CPUS if on_cpus else {})
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, **pipes)
 
 
 def finish(job):
@@ -34,8 +41,8 @@ def finish(job):
 
 
 def ranks_of(job):
-    children = psutil.Process(job.pid).children(recursive=True)
-    return [child for child in children if any(word.startswith("--local_rank=") for word in child.cmdline())]
+    """The launcher's runner has one child on each node, whose children are the ranks."""
+    return [rank for child in psutil.Process(job.pid).children() for rank in child.children()]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -76,3 +83,35 @@ def test_a_dead_rank_ends_the_job(command, tmp_path):
     victim.send_signal(signal.SIGKILL)
     output = job.communicate(timeout=120)[0]
     assert job.returncode != 0 and not survivor.is_running() and "Traceback" not in output
+
+
+@pytest.mark.gpu
+def test_more_ranks_than_gpus_are_launched_on_the_cpu(command):
+    more = torch.cuda.device_count() + 1
+    assert "2 x cpu" in finish(launch(["--num_accelerators=2"], "fastbert", command(steps=1), gpus_needed=more))
+
+
+@pytest.mark.two_gpus
+def test_pretraining_at_its_defaults_follows_the_reference_path(shared_data, tmp_path, monkeypatch):
+    """The kernels in bf16 under ZeRO on two devices, against PyTorch's references in fp32 in one process."""
+    corpus, start = tmp_path / "corpus", tmp_path / "start"
+    main(["prepare", str(shared_data / "enwiki/wiki_00"), f"--output={corpus}", "--vocab_size=500", "--workers=1"])
+    tokenizer = Corpus.open(corpus).tokenizer
+    small_model(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128).save_pretrained(start)
+    tokenizer.save_pretrained(start)
+    flags = {"data": corpus, "model": start, "seq_len": 64, "batch_size": 4, "steps": 8, "lr": 3e-3, "dropout": 0}
+    flags |= {"log_every": 1, "eval_count": 4}
+    arguments = ["pretrain", *(f"--{name}={value}" for name, value in flags.items())]
+
+    monkeypatch.delenv("FASTBERT_BACKEND", raising=False)
+    job = launch(["--num_gpus=2"], "fastbert", [*arguments, f"--output={tmp_path / 'run'}"], gpus_needed=2)
+    (announced,) = [line for line in finish(job).splitlines() if line.startswith("2 x ")]
+    assert all(word in announced for word in ("cuda", "triton", "bfloat16", "ZeRO 2")), announced
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
+    main([*arguments, f"--output={tmp_path / 'reference'}", "--precision=fp32", "--cuda_graphs=false"])
+
+    keys = ("mlm_loss", "nsp_loss", "grad_norm")
+    found, expected = (torch.tensor(logged(tmp_path / name, keys)) for name in ("run", "reference"))
+    assert expected[4:, 0].mean() < expected[0, 0] - 0.1
+    torch.testing.assert_close(found[:, :2], expected[:, :2], rtol=0, atol=0.01)
+    torch.testing.assert_close(found[:, 2], expected[:, 2], rtol=0.02, atol=0)

@@ -1,0 +1,24 @@
+"""pytest-xdist runs nothing unless all its workers collect the same tests, in the same order."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def test_no_test_takes_its_parameters_from_a_set(request):
+    marks = [(item, mark) for item in request.session.items for mark in item.iter_markers("parametrize")]
+    assert not {item.location for item, mark in marks if isinstance(mark.args[1], set | frozenset)}
+
+
+@pytest.mark.gpu
+def test_every_worker_collects_the_same_tests_on_a_gpu():
+    def collected(seed):
+        command = [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "-p", "no:cacheprovider"]
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        output = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment, text=True)
+        return [line for line in output.splitlines() if "::" in line]
+
+    assert collected("1") == collected("2") != []
