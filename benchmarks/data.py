@@ -15,16 +15,13 @@ import rjieba
 from tokenizers import Tokenizer
 from transformers import DataCollatorForLanguageModeling
 
-from fastbert.data.corpus.prepare import Preparation
-from fastbert.data.corpus.shards import cores_a_rank
+from fastbert.data.corpus.prepare import cores_a_rank, prepare
 from fastbert.data.corpus.stored import Corpus
-from fastbert.data.read.files import find_files
 from fastbert.data.read.lines import read_wrapped
-from fastbert.data.read.prose import file_format, read_paragraphs
+from fastbert.data.read.prose import Prose, find_prose
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, PrepareSettings, ReadSettings
-from fastbert.data.tokenizer import bert_tokenizer, plain_definition
-from fastbert.data.vocabulary import train_vocabulary
+from fastbert.data.tokenizer import plain_definition, train_vocabulary, trained_tokenizer
 
 BYTES_A_CORE = 25_000_000
 SEQ_LEN = 128
@@ -68,8 +65,7 @@ def chinese_passages() -> list[str]:
 
 
 def read_documents(paths: Sequence[str], output: Path) -> list[str]:
-    settings = ReadSettings()
-    files = (read_paragraphs(file, file_format(file, settings), settings) for file in find_files(paths, output))
+    files = (file.paragraphs() for file in find_prose(list(map(Path, paths)), ReadSettings(), output))
     return ["\n".join(document) for file in files for is_text, document in groupby(file, bool) if is_text]
 
 
@@ -96,7 +92,8 @@ def write_text(path: Path, documents: Iterable[str], size: int) -> None:
 def prepare_rows(folder: Path, documents: list[str], size: int) -> list[dict]:
     text = folder / "text.txt"
     write_text(text, documents, size)
-    tokenizer = bert_tokenizer(train_vocabulary([text], ReadSettings(), VOCABULARY_SIZE, cased=False), cased=False)
+    tokens = train_vocabulary(Prose(text, ReadSettings()).paragraphs, VOCABULARY_SIZE, cased=False)
+    tokenizer = trained_tokenizer(tokens, cased=False)
     tokenizer.save_pretrained(folder / "tokenizer")
     # `prepare` tokenizes a repeated Chinese sentence only once, so each lap's sentences end in its number.
     laps = (document.replace("。", f"{lap}。") for lap in itertools.count() for document in documents)
@@ -109,7 +106,7 @@ def prepare_rows(folder: Path, documents: list[str], size: int) -> list[dict]:
                 bare.encode_batch_fast(batch, add_special_tokens=False)
 
     settings = PrepareSettings(text=[str(text)], output=str(folder / "corpus"), tokenizer=str(folder / "tokenizer"))
-    jobs = {"fastbert": lambda: Preparation(settings).run(), "tokenizers": tokenize}
+    jobs = {"fastbert": lambda: prepare(settings), "tokenizers": tokenize}
     megabytes = text.stat().st_size / 1e6
     return [{"workload": "prepare", "system": name} | rates("mb", megabytes, job) for name, job in jobs.items()]
 

@@ -3,12 +3,15 @@
 import numpy as np
 
 
-def offsets(lengths: np.ndarray) -> np.ndarray:
+def cumulative(lengths: np.ndarray) -> np.ndarray:
     """Where each run starts, and then where the last one ends."""
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
+offsets = cumulative
+
+
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Each `arange(start, start + length)`, concatenated."""
-    edges = offsets(lengths)
-    return np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1])
+    cu_lengths = cumulative(lengths)
+    return np.repeat(starts - cu_lengths[:-1], lengths) + np.arange(cu_lengths[-1])

@@ -7,8 +7,9 @@ from fastbert.errors import InputError, require
 
 Split = Literal["train", "heldout", "all"]
 Format = Literal[
-    "auto", "text", "wrapped", "gutenberg", "wikiextractor", "wikitext", "jsonl", "json", "parquet", "csv", "tsv"
-]
+    "auto", "text", "wrapped", "gutenberg", "wikiextractor", "wikitext",
+    "jsonl", "json", "parquet", "arrow", "csv", "tsv",
+]  # fmt: skip
 
 SHORTEST_ROW = 8
 DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": ""}
@@ -22,8 +23,8 @@ class ExampleSettings:
     """Mask all the tokens of a word together."""
     mask_rate: float = 0.15
     """The share of tokens that the model must predict."""
-    nsp: bool = True
-    """Make pairs for next-sentence prediction. With false, train masked LM alone, on full rows."""
+    nsp: bool | None = True
+    """Make pairs for next-sentence prediction, or with false full rows. By default pairs, but for RoBERTa's kind."""
     seed: int = 0
     """Decides every random choice."""
 
@@ -78,11 +79,11 @@ class PrepareSettings(ReadSettings):
     output: str
     """A new or empty folder for the corpus."""
     tokenizer: str | None = None
-    """A WordPiece tokenizer: a hub name, a folder or a vocab.txt."""
+    """A tokenizer of the BERT family: a hub name, a folder or a vocab.txt."""
     vocab_size: int | None = None
     """Train a tokenizer of this many tokens, in place of --tokenizer."""
     cased: bool | None = None
-    """Keep capitals and accents. By default a trained tokenizer does not, and a given one stays as it is."""
+    """Keep capitals. By default a trained tokenizer does not, and a given one stays as it is."""
     workers: int | None = None
     """Processes for each rank. By default every core is used."""
 

@@ -1,11 +1,13 @@
 """Small corpora for the tests."""
 
+import hashlib
+import json
 import random
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastbert.data.corpus.prepare import Preparation
+from fastbert.data.corpus import prepare as preparing
 from fastbert.data.corpus.stored import Corpus
 from fastbert.data.settings import PrepareSettings
 from fastbert.data.tokenizer import SPECIAL_TOKENS
@@ -33,7 +35,7 @@ def settings(output, *text, **options):
 
 
 def prepare(output, *text, **options):
-    Preparation(settings(output, *text, **options)).run()
+    preparing.prepare(settings(output, *text, **options))
     return Corpus.open(output)
 
 
@@ -47,7 +49,25 @@ def prose(documents=12, seed=0):
 
 
 def ids_of(corpus):
-    return corpus.tokens & (corpus.word_bit - 1)
+    return corpus.tokens.values & (corpus.word_bit - 1)
+
+
+def texts_of(documents):
+    starts, ends = documents.extents(np.arange(documents.count))
+    ids, decode = ids_of(documents.corpus), documents.corpus.tokenizer.decode
+    return sorted(decode(ids[start:end]) for start, end in zip(starts, ends, strict=True))
+
+
+def as_version_1(corpus):
+    """The same arrays, with no checksums, and the fingerprint that version 1 gave them."""
+    manifest = json.loads((corpus.path / "corpus.json").read_text())
+    del manifest["crc32"], manifest["heldout_by_rule"]
+    hashed = [json.dumps([sorted(corpus.tokenizer.get_vocab().items()), False]).encode()]
+    hashed += [(corpus.path / f"{name}.bin").read_bytes() for name in ("tokens", "sentences", "documents")]
+    fingerprint = hashlib.sha256(b"".join(hashlib.sha256(data).digest() for data in hashed)).hexdigest()
+    write(corpus.path / "corpus.json", json.dumps(manifest | {"version": 1, "fingerprint": fingerprint}))
+    (corpus.path / "checksums.bin").unlink()
+    return Corpus.open(corpus.path)
 
 
 @dataclass

@@ -1,13 +1,15 @@
 import dataclasses
 import json
 import shutil
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastbert.data.corpus.stored import Corpus
+from fastbert.data.corpus.stored import ARRAYS, BLOCK_BYTES, BLOCKS_PROBED, Corpus
 from fastbert.data.sampling.hashing import shuffle
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings
@@ -59,8 +61,8 @@ def test_chunks_tile_the_corpus_and_move_each_epoch(book):
     edges = []
     for key in 1, 2:
         _, starts, ends = pairs.chunk(np.arange(pairs.size), np.full(pairs.size, key))
-        assert [*sorted(starts), len(book.corpus.tokens)] == [0, *sorted(ends)]
-        assert np.isin(starts, book.corpus.sentences).all()
+        assert [*sorted(starts), book.corpus.manifest.tokens] == [0, *sorted(ends)]
+        assert np.isin(starts, book.corpus.sentences.values).all()
         edges.append(set(starts))
     assert edges[0] != edges[1]
 
@@ -81,7 +83,9 @@ def test_labels_are_even_and_length_does_not_reveal_them(book):
 
 
 def test_one_row_in_ten_is_shorter(tmp_path):
-    corpus = prepare(tmp_path / "corpus", write(tmp_path / "a.txt", ("a b\n" * 2000 + "\n") * 4))
+    corpus = prepare(
+        tmp_path / "corpus", write(tmp_path / "a.txt", "\n".join(f"a {letter}\n" * 2000 for letter in "abcd"))
+    )
     lengths = epoch_of(stream_of(corpus, seq_len=128), count=30).lengths
     assert (lengths < 120).mean() == pytest.approx(0.1, abs=0.02) and lengths.min() < 24
 
@@ -180,18 +184,26 @@ def test_a_corpus_beyond_32_bits(book, tmp_path, nsp):
     small, folder, hole = book.corpus, tmp_path / "large", 2**33
     shutil.copytree(small.path, folder)
     with (folder / "tokens.bin").open("wb") as stream:
-        stream.seek(hole * small.tokens.itemsize)
-        stream.write(small.tokens.tobytes())
+        stream.seek(hole * small.manifest.token_bytes)
+        stream.write(small.tokens.values.tobytes())
     for name in "sentences", "documents":
-        np.append([0, hole // 2], getattr(small, name) + hole).tofile(folder / f"{name}.bin")
-    np.append([0, 1], small.order + 2).tofile(folder / "order.bin")
+        np.append([0, hole // 2], getattr(small, name).values + hole).tofile(folder / f"{name}.bin")
+    np.append([0, 1], small.order.values + 2).tofile(folder / "order.bin")
     np.append([0, hole // 2, 2], small.groups | [1, 0, 0]).tofile(folder / "groups.bin")
     manifest = dataclasses.asdict(small.manifest)
     for name, growth in {"tokens": hole, "sentences": 2, "documents": 2, "groups": 1}.items():
         manifest[name] += growth
-    write(folder / "corpus.json", json.dumps(manifest))
+    zeros = np.full(2 * hole // BLOCK_BYTES, zlib.crc32(bytes(BLOCK_BYTES)))
+    rest = [small.path / "tokens.bin", *(folder / f"{name}.bin" for name in ARRAYS[1:])]
+    blocks = [
+        data[n : n + BLOCK_BYTES] for data in map(Path.read_bytes, rest) for n in range(0, len(data), BLOCK_BYTES)
+    ]
+    np.append(zeros, list(map(zlib.crc32, blocks))).astype("<u4").tofile(folder / "checksums.bin")
+    heldout = {"heldout_documents": small.manifest.documents, "heldout_tokens": small.manifest.tokens}
+    write(folder / "corpus.json", json.dumps(manifest | heldout | {"crc32": {}}))
 
     large = Corpus.open(folder)
+    assert (~large.tokens.unchecked).sum() == BLOCKS_PROBED
     assert stream_of(large, nsp=nsp, seq_len=64).epoch_size > hole // 75
     assert stream_of(large, nsp=nsp, seq_len=64).take(np.arange(20) + 2**40).lengths.max() == 64
     rows = rows_of(epoch_of(stream_of(large, split="heldout", nsp=nsp)))

@@ -1,18 +1,26 @@
 import json
+import logging
+import os
+import subprocess
+import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from filelock import FileLock
 
 from fastbert.cli import main
-from fastbert.data.corpus import index, parts, shards
+from fastbert.data.corpus import parts, writer
 from fastbert.data.corpus import prepare as preparing
+from fastbert.data.corpus.encoder import Encoder
 from fastbert.data.corpus.prepare import Preparation
 from fastbert.data.corpus.stored import WORK_FOLDER, Corpus
-from fastbert.data.sampling.spans import Documents
+from fastbert.data.settings import PrepareSettings
+from fastbert.data.tokenizer import load_tokenizer, plain_definition
 from fastbert.errors import InputError
-from tests.data.corpora import CLS, ids_of, prepare, prose, settings, vocabulary, write
+from tests.data.corpora import CLS, prepare, prose, settings, vocabulary, write
 
 
 @pytest.fixture
@@ -24,16 +32,16 @@ def texts(tmp_path):
 
 @pytest.fixture
 def written(monkeypatch):
-    """Makes each file a shard, and lists the parts that get written, in this process."""
+    """Makes each file a group, and lists the parts that get written, in this process."""
     paths = []
 
-    def write_parts(tasks, definition, workers):
-        for path, paragraphs in tasks:
-            parts.write_part(path, paragraphs, definition)
+    def write_parts(missing, vocabulary, workers):
+        for path, part in missing:
+            parts.write_part(path, part, Encoder(vocabulary))
             paths.append(path)
 
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1)
-    monkeypatch.setattr(preparing, "write_parts", write_parts)
+    monkeypatch.setattr(preparing, "GROUP_BYTES", 1)
+    monkeypatch.setattr(parts, "write_parts", write_parts)
     return paths
 
 
@@ -41,15 +49,7 @@ def contents(corpus):
     return {file.name: file.read_bytes() for file in corpus.path.iterdir()}
 
 
-def heldout_texts(corpus):
-    documents = Documents(corpus, "heldout")
-    return sorted(
-        ids_of(corpus)[start:end].tolist()
-        for start, end in zip(*documents.bounds(np.arange(documents.count)), strict=True)
-    )
-
-
-def test_format_1_is_as_documented(tmp_path):
+def test_the_format_is_as_documented(tmp_path):
     """A released format must open for ever, so these bytes must never change."""
     text = write(tmp_path / "a.txt", "ab a\nb\n\na\n\n\u200b\n\nb b\n\nab\n")
     corpus = prepare(tmp_path / "out", text, tokenizer=vocabulary(tmp_path, ["a", "b", "##b"]))
@@ -58,25 +58,23 @@ def test_format_1_is_as_documented(tmp_path):
         "sentences": np.array([0, 3, 4, 5, 7, 9], "<i8"),
         "documents": np.array([0, 4, 5, 7, 9], "<i8"),
         "order": np.array([1, 0, 2, 3], "<i8"),
-        "groups": np.array([[0, 1, 1], [0, 4, 1], [1, 2, 2]], "<i8"),
     }
+    arrays["checksums"] = np.array(list(map(zlib.crc32, arrays.values())), "<u4")
+    arrays["groups"] = np.array([[0, 1, 1], [0, 4, 1], [1, 2, 2]], "<i8")
     files = contents(corpus)
     assert {name: files[f"{name}.bin"] for name in arrays} == {name: array.tobytes() for name, array in arrays.items()}
+    small = ["groups.bin", "checksums.bin", "tokenizer.json", "tokenizer_config.json"]
     counts = {"tokens": 9, "unknown_tokens": 0, "sentences": 5, "documents": 4, "groups": 3}
-    rest = {
-        "version": 1,
-        "fingerprint": corpus.fingerprint,
-        "token_bytes": 2,
-        "heldout_documents": 2,
-        "heldout_tokens": 4,
-    }
-    assert json.loads(files["corpus.json"]) == counts | rest
+    heldout = {"heldout_documents": 2, "heldout_tokens": 4, "heldout_by_rule": False}
+    rest = {"version": 2, "fingerprint": corpus.fingerprint, "token_bytes": 2}
+    crc32 = {name: zlib.crc32(files[name]) for name in small}
+    assert json.loads(files["corpus.json"]) == counts | heldout | rest | {"crc32": crc32}
 
 
 def test_workers_and_the_sizes_of_parts_and_blocks_change_nothing(tmp_path, texts, monkeypatch):
     whole = prepare(tmp_path / "whole", texts)
     monkeypatch.setattr(parts, "PART_CHARACTERS", 150)
-    monkeypatch.setattr(index, "BLOCK_DOCUMENTS", 5)
+    monkeypatch.setattr(writer, "BLOCK_DOCUMENTS", 5)
     assert contents(prepare(tmp_path / "pieces", texts, workers=2)) == contents(whole)
 
 
@@ -116,19 +114,39 @@ def test_a_second_run_redoes_only_what_is_missing_or_changed(tmp_path, texts, wr
     assert contents(resumed) == contents(prepare(tmp_path / "fresh", texts))
 
 
-def test_the_held_out_part_depends_on_content_alone(tmp_path, texts):
-    files = sorted(texts.iterdir())
-    forward, backward = prepare(tmp_path / "a", *files), prepare(tmp_path / "b", *files[::-1])
-    assert heldout_texts(forward) == heldout_texts(backward) and forward.fingerprint != backward.fingerprint
-    assert 0.05 <= forward.manifest.heldout_tokens / forward.manifest.tokens < 0.1
+def test_texts_in_memory_are_prepared_in_a_thread_with_nothing_printed(tmp_path, capfd, caplog, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    caplog.set_level(logging.WARNING, "fastbert")
+    before = dict(os.environ)
+    with ThreadPoolExecutor() as pool:
+        given = PrepareSettings(text=prose().split("\n\n"), output="~/out", vocab_size=60)
+        summary = pool.submit(preparing.prepare, given).result()
+    assert capfd.readouterr() == ("", "") and os.environ == before
+    assert (summary["corpus"], summary["documents"]) == (str(tmp_path / "out"), 12)
+    assert (
+        summary["fingerprint"] == prepare(tmp_path / "a", write(tmp_path / "a.txt", prose()), vocab_size=60).fingerprint
+    )
 
 
-def test_the_held_out_part_is_bounded_takes_every_copy_and_spares_giants(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "MOST_HELDOUT_TOKENS", 300)
-    giants = [prose(20, seed).replace("\n\n", "\n") for seed in range(40)]
-    corpus = prepare(tmp_path / "out", write(tmp_path / "a.txt", "\n".join([prose(), *giants, prose()])))
-    texts = heldout_texts(corpus)
-    assert 300 <= corpus.manifest.heldout_tokens < 700 and texts[::2] == texts[1::2]
+def test_workers_do_not_run_a_script_that_has_no_main_guard(tmp_path):
+    definition = plain_definition(load_tokenizer(vocabulary(tmp_path)))
+    script = f"""
+from pathlib import Path
+from fastbert.data.corpus.parts import Part, Vocabulary, write_parts
+print("ran")
+write_parts(((Path(name), Part(["a b"], False)) for name in "xy"), Vocabulary({definition!r}, (), 1), 1)
+"""
+    command = [sys.executable, write(tmp_path / "script.py", script)]
+    environment = os.environ | {"PYTHONPATH": str(Path(parts.__file__).parents[3])}
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"ran\n"
+    assert np.load(tmp_path / "y")["ids"].tolist() == [5, 6]
+
+
+def test_a_dead_worker_is_named(tmp_path, texts, monkeypatch):
+    monkeypatch.setattr(parts, "PART_CHARACTERS", 150)
+    monkeypatch.setattr(parts, "WORKER", "")
+    with pytest.raises(InputError, match="a worker died"):
+        prepare(tmp_path / "out", texts, workers=1)
 
 
 def test_nothing_is_overwritten(tmp_path, texts):
@@ -140,16 +158,6 @@ def test_nothing_is_overwritten(tmp_path, texts):
             with pytest.raises(InputError, match=cause):
                 prepare(tmp_path / name, texts)
     assert contents(Corpus.open(tmp_path / "done")) == before
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [("tokens.bin", "", "wrong size"), ("corpus.json", "{", "damaged"), ("corpus.json", '{"version": 2}', "newer")],
-)
-def test_a_damaged_corpus_is_refused(tmp_path, texts, name, content, cause):
-    write(prepare(tmp_path / "out", texts).path / name, content)
-    with pytest.raises(InputError, match=cause):
-        Corpus.open(tmp_path / "out")
 
 
 def test_the_commands(tmp_path, texts, capsys):

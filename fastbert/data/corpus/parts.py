@@ -1,89 +1,129 @@
-"""A part is a few megabytes of paragraphs, tokenized by one worker into one file of the unfinished corpus."""
+"""A part is a few megabytes of paragraphs, tokenized by one worker into one file of the unfinished corpus.
 
-import multiprocessing
+Workers run this module. Those of `multiprocessing` would run the caller's script again, or copy its threads' locks.
+"""
+
 import os
-import signal
+import pickle
+import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from functools import lru_cache
-from itertools import chain, islice
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from itertools import chain, islice, pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbert.data.corpus.encoder import Encoder
-from fastbert.data.corpus.sentences import split_sentences
-from fastbert.data.corpus.words import WordFinder
-from fastbert.data.read.lines import BREAK
+from fastbert.data.corpus.encoder import Encoder, Vocabulary
+from fastbert.data.corpus.heldout import TextHash
+from fastbert.data.ragged import cumulative
+from fastbert.errors import InputError
 from fastbert.files import write_whole
 
 PART_CHARACTERS = 2_000_000
+WORKER = "from fastbert.data.corpus.parts import serve; serve()"
 
-Task = tuple[Path, list[str]]
+
+class Part(NamedTuple):
+    paragraphs: list[str]
+    """With an empty one wherever a document ends."""
+    follows: bool
+    """Whether its first paragraph goes on the document of the part before."""
 
 
-def cut_into_parts(paragraphs: Iterable[str]) -> Iterator[list[str]]:
+def cut_into_parts(paragraphs: Iterable[str]) -> Iterator[Part]:
     """A document may run on from one part into the next, so no document is too long for memory."""
-    part: list[str] = []
-    characters = 0
+    part, characters = Part([], False), 0
     for paragraph in paragraphs:
-        part.append(paragraph)
+        part.paragraphs.append(paragraph)
         characters += len(paragraph) + 1
         if characters >= PART_CHARACTERS:
             yield part
-            part, characters = [], 0
-    if part:
+            part, characters = Part([], bool(paragraph)), 0
+    if part.paragraphs:
         yield part
 
 
-@lru_cache(maxsize=1)
-def load_tools(definition: str) -> tuple[Encoder, WordFinder]:
-    encoder = Encoder(definition)
-    return encoder, WordFinder(encoder.tokenizer)
-
-
-def write_part(path: Path, paragraphs: list[str], definition: str) -> None:
-    encoder, words = load_tools(definition)
-    sentences: list[str] = []
-    first_sentences = []
-    for paragraph in paragraphs:
-        if paragraph == BREAK:
-            first_sentences.append(len(sentences))
-        else:
-            sentences += split_sentences(paragraph)
-    ids, edges = encoder.encode(sentences)
-    continues = np.packbits(words.continues_word(ids, edges))
+def write_part(path: Path, part: Part, encoder: Encoder) -> None:
+    paragraphs = part.paragraphs
+    is_text = np.array([part.follows, *map(bool, paragraphs)])
+    encoded = encoder.encode(list(filter(None, paragraphs)), is_text[:-1][is_text[1:]].tolist())
+    breaks = np.flatnonzero(~is_text[1:])
+    cu_sentences = cumulative(encoded.sentence_lengths)
+    documents = cu_sentences[cumulative(encoded.sentence_counts)[breaks - np.arange(len(breaks))]]
+    # The first and the last may be only a piece of a document.
+    hashes = [TextHash.of("".join(paragraphs[start:end])) for start, end in pairwise([0, *breaks.tolist(), None])]
     with write_whole(path) as stream:
-        np.savez(stream, ids=ids, continues=continues, sentences=edges, documents=edges[first_sentences])
+        np.savez(
+            stream,
+            ids=encoded.ids,
+            continues=np.packbits(encoded.continues),
+            sentences=cu_sentences,
+            documents=documents,
+            hashes=np.array(hashes, np.int64),
+        )
 
 
-def write_parts(tasks: Iterator[Task], definition: str, workers: int) -> None:
+def write_parts(parts: Iterator[tuple[Path, Part]], vocabulary: Vocabulary, workers: int) -> None:
     """Writes the parts on several processes, reading only a little ahead of them."""
-    ahead = list(islice(tasks, 2))
+    ahead = list(islice(parts, 2))
     if len(ahead) < 2:
-        for path, paragraphs in ahead:
-            write_part(path, paragraphs, definition)
+        for path, part in ahead:
+            write_part(path, part, Encoder(vocabulary))
         return
+    own = threading.local()
+
+    def hand_over(path: Path, part: Part) -> None:
+        if not hasattr(own, "worker"):
+            own.worker = _start_worker(processes)
+            _ask(own.worker, vocabulary)
+        _ask(own.worker, (path, part))
+
     pending: deque[Future] = deque()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
-        for path, paragraphs in chain(ahead, tasks):
-            pending.append(pool.submit(write_part, path, paragraphs, definition))
+    with ExitStack() as processes, ThreadPoolExecutor(workers) as pool:
+        for path, part in chain(ahead, parts):
+            pending.append(pool.submit(hand_over, path, part))
             if len(pending) > 2 * workers:
                 pending.popleft().result()
         for future in pending:
             future.result()
 
 
-def start_worker() -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+def _start_worker(processes: ExitStack) -> subprocess.Popen:
+    """In a session of its own, so that Ctrl-C reaches the parent alone."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TOKENIZERS_PARALLELISM": "false"}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    worker = subprocess.Popen([sys.executable, "-P", "-c", WORKER], env=environment, start_new_session=True, **pipes)
+    processes.callback(worker.communicate)
+    return worker
 
 
-def exit_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever on a parent that was killed."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _ask(worker: Any, request: object) -> None:
+    try:
+        pickle.dump(request, worker.stdin)
+        worker.stdin.flush()
+        error = pickle.load(worker.stdout)
+    except (EOFError, BrokenPipeError):
+        raise InputError("a worker died, perhaps for lack of memory: run again with fewer --workers") from None
+    if error:
+        raise InputError(error)
+
+
+def serve() -> None:
+    """A worker's life. It ends when its input does, so it never outlives a parent that was killed."""
+    requests, replies = sys.stdin.buffer, open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
+    os.dup2(2, 1)  # What a library prints must not be taken for a reply.
+    with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
+        encoder = Encoder(pickle.load(requests))
+        pickle.dump(None, replies)
+        while request := pickle.load(requests):
+            try:
+                write_part(*request, encoder)  # type: ignore[call-arg]
+            except InputError as error:
+                pickle.dump(str(error), replies)
+            else:
+                pickle.dump(None, replies)

@@ -1,7 +1,7 @@
-"""Turns files into a corpus, on one rank or many, picking up whatever an earlier run finished.
+"""Turns text into a corpus, on one rank or many, picking up whatever an earlier run finished.
 
-Files are grouped into shards, which ranks share out; a shard is cut into parts, which workers share out. Work is
-named by a hash of all that went into it, so stale work is never used, and ranks need only a shared folder.
+Files form groups, which ranks share out; a group is cut into parts, which workers share out. Work is named by a hash
+of all that went into it, so stale work is never used, and ranks need only a shared folder.
 """
 
 import hashlib
@@ -13,48 +13,110 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from fastbert.data.corpus.parts import PART_CHARACTERS, Task, cut_into_parts, write_parts
-from fastbert.data.corpus.shards import Shard, cores_a_rank, group_files
+from fastbert.data.corpus import parts
+from fastbert.data.corpus.encoder import Vocabulary
 from fastbert.data.corpus.stored import MANIFEST, VERSION, WORK_FOLDER, Manifest
 from fastbert.data.corpus.writer import write_corpus
-from fastbert.data.read.files import find_files, is_compressed
-from fastbert.data.read.prose import file_format, read_paragraphs
+from fastbert.data.read.prose import Prose, find_prose
 from fastbert.data.settings import PrepareSettings, ReadSettings
-from fastbert.data.tokenizer import bert_tokenizer, load_tokenizer, plain_definition
-from fastbert.data.vocabulary import train_vocabulary
-from fastbert.errors import InputError, require
-from fastbert.files import write_whole
+from fastbert.data.tokenizer import (
+    SPECIAL_TOKENS,
+    is_cased,
+    load_tokenizer,
+    marks_segments,
+    plain_definition,
+    train_vocabulary,
+    trained_tokenizer,
+    warn_of_unknown,
+)
+from fastbert.errors import require
+from fastbert.files import lock, remove_drafts, user_path, write_json
 
 log = logging.getLogger(__name__)
 
+GROUP_BYTES = 1 << 20
+VOCABULARY_SAMPLE_CHARACTERS = 100_000_000
 POLL_SECONDS = 0.2
 START_SECONDS = 600
 
 
-def write_json(path: Path, value: Any) -> None:
-    with write_whole(path) as stream:
-        stream.write(json.dumps(value).encode())
+def prepare(settings: PrepareSettings) -> dict[str, Any] | None:
+    """What was made. Under a launcher only the first rank returns it."""
+    preparation = Preparation(settings)
+    if (manifest := preparation.run()) is None:
+        return None
+    tokenizer = preparation.tokenizer
+    warn_of_unknown(manifest.unknown_tokens, manifest.tokens, preparation.describe_files())
+    if (fault := manifest.pairing_fault()) and marks_segments(tokenizer):
+        log.warning("Warning: %s", fault)
+    counts = ("documents", "sentences", "tokens", "unknown_tokens", "heldout_documents", "heldout_tokens")
+    return {
+        "corpus": str(preparation.output),
+        "text": preparation.describe_files(),
+        **{name: getattr(manifest, name) for name in counts},
+        "vocab_size": len(tokenizer),
+        "cased": is_cased(tokenizer),
+        "unknown_token": tokenizer.unk_token,
+        "fingerprint": manifest.fingerprint,
+    }
+
+
+@dataclass
+class FileGroup:
+    """A run of files that one rank tokenizes. Groups do not depend on the number of ranks."""
+
+    files: list[Prose]
+    receipt: Path
+    """Holds the number of parts, once the files have been read to their end."""
+
+    def part(self, number: int) -> Path:
+        return self.receipt.with_suffix(f".{number}.npz")
+
+    def parts(self) -> list[Path]:
+        return [self.part(number) for number in range(int(self.receipt.read_text()))]
+
+    def is_tokenized(self) -> bool:
+        return self.receipt.exists() and all(part.exists() for part in self.parts())
+
+
+def group_files(files: Sequence[Prose]) -> Iterator[list[Prose]]:
+    group: list[Prose] = []
+    size = 0
+    for file in files:
+        group.append(file)
+        size += file.size
+        if size >= GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def cores_a_rank(group_count: int) -> int:
+    """This machine's cores, divided among its ranks that have work."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return -(-cores // min(local_ranks, group_count))
 
 
 class Preparation:
+    tokenizer: PreTrainedTokenizerBase
+
     def __init__(self, settings: PrepareSettings) -> None:
         self.settings = settings
         self.rank, self.ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        self.output = Path(settings.output).expanduser()
+        self.output = user_path(settings.output)
         self.work = self.output / WORK_FOLDER
-        self.files = find_files(settings.text, self.output)
-        self.formats = {file: file_format(file, settings) for file in self.files}
+        self.files = find_prose(settings.text, settings, self.output)
 
     def run(self) -> Manifest | None:
         """Only the first rank returns the manifest."""
@@ -65,15 +127,16 @@ class Preparation:
         with ExitStack() as stack:
             if self.rank == 0:
                 self.claim_output(stack)
-                self.work_file(self.files, "started").touch()
+                write_json(self.work_file(self.files, "started"), True)
             elif not self.wait_for(self.work_file(self.files, "started"), START_SECONDS):
                 return None
             if tokenizer is None and (tokenizer := self.trained_tokenizer()) is None:
                 return None
-            shards = self.tokenize(plain_definition(tokenizer))
+            self.tokenizer = tokenizer
+            groups = self.tokenize()
             if self.rank != 0:
                 return None
-            manifest = write_corpus(self.output, self.finished_parts(shards), tokenizer, self.describe_files())
+            manifest = write_corpus(self.output, self.finished_parts(groups), tokenizer, self.describe_files())
         shutil.rmtree(self.work)
         return manifest
 
@@ -87,12 +150,9 @@ class Preparation:
         require(empty or self.work.is_dir(), f"{self.output} exists and is not an empty folder: {advice}")
 
     def claim_output(self, stack: ExitStack) -> None:
-        self.work.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(FileLock(self.work / "lock", timeout=0))
-        except Timeout:
-            raise InputError(f"another `fastbert prepare` is writing {self.output}") from None
+        stack.enter_context(lock(self.work / "lock", f"another `fastbert prepare` is writing {self.output}"))
         self.require_free_output()
+        remove_drafts(self.output)
 
     def wait_for(self, path: Path, seconds: float = float("inf")) -> bool:
         """False if the first rank finished the corpus meanwhile, with no need of this one."""
@@ -105,61 +165,74 @@ class Preparation:
             time.sleep(POLL_SECONDS)
         return not self.is_finished()
 
-    def work_file(self, files: Sequence[Path], *inputs: object) -> Path:
-        states = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    def work_file(self, files: Sequence[Prose], *inputs: object) -> Path:
         reading = [getattr(self.settings, field.name) for field in fields(ReadSettings)]
-        recipe = repr([VERSION, PART_CHARACTERS, states, reading, inputs])
+        recipe = ascii([VERSION, parts.PART_CHARACTERS, [file.state for file in files], reading, inputs])
         return self.work / f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.json"
 
     def trained_tokenizer(self) -> PreTrainedTokenizerBase | None:
         size, cased = self.settings.vocab_size or 0, bool(self.settings.cased)
         saved = self.work_file(self.files, size, cased)
         if self.rank == 0 and not saved.exists():
-            write_json(saved, train_vocabulary(self.files, self.settings, size, cased))
-        return bert_tokenizer(json.loads(saved.read_bytes()), cased) if self.wait_for(saved) else None
+            tokens = train_vocabulary(self.sample_text, size, cased)
+            require(len(tokens) > len(SPECIAL_TOKENS), f"found no text in {self.describe_files()}")
+            write_json(saved, tokens)
+        return trained_tokenizer(json.loads(saved.read_bytes()), cased) if self.wait_for(saved) else None
 
-    def tokenize(self, definition: str) -> list[Shard]:
-        """Writes this rank's missing parts, and returns the shards of all ranks."""
-        tokenizer_hash = hashlib.sha256(definition.encode()).hexdigest()
-        shards = [Shard(files, self.work_file(files, tokenizer_hash)) for files in group_files(self.files)]
-        mine = shards[self.rank :: self.ranks]
-        if any(shard.part(0).exists() for shard in mine):
+    def sample_text(self) -> Iterator[str]:
+        """The start of every file, in proportion to its size: all of it, unless the corpus is large."""
+        characters_a_byte = VOCABULARY_SAMPLE_CHARACTERS / max(sum(file.size for file in self.files), 1)
+        allowance = 0.0
+        for file in self.files:
+            allowance += file.size * characters_a_byte
+            for paragraph in file.paragraphs():
+                if allowance <= 0:
+                    break
+                allowance -= len(paragraph)
+                yield paragraph
+
+    def tokenize(self) -> list[FileGroup]:
+        """Writes this rank's missing parts, and returns the groups of all ranks."""
+        tokenizer = self.tokenizer
+        vocabulary = Vocabulary(plain_definition(tokenizer), tuple(tokenizer.all_special_ids), tokenizer.unk_token_id)
+        tokenizer_hash = hashlib.sha256(vocabulary.definition.encode()).hexdigest()
+        groups = [FileGroup(files, self.work_file(files, tokenizer_hash)) for files in group_files(self.files)]
+        mine = groups[self.rank :: self.ranks]
+        if any(group.part(0).exists() for group in mine):
             log.info("Picking up from an earlier run")
-        unfinished = [shard for shard in mine if not shard.is_tokenized()]
-        workers = self.settings.workers or cores_a_rank(len(shards))
-        try:
-            write_parts(self.missing_parts([] if self.is_finished() else unfinished), definition, workers)
-        except BrokenExecutor as error:
-            raise InputError("a worker died, perhaps for lack of memory: run again with fewer --workers") from error
-        return shards
+        unfinished = [] if self.is_finished() else [group for group in mine if not group.is_tokenized()]
+        workers = self.settings.workers or cores_a_rank(len(groups))
+        parts.write_parts(self.missing_parts(unfinished), vocabulary, workers)
+        return groups
 
-    def missing_parts(self, shards: list[Shard]) -> Iterator[Task]:
-        packed = any(is_compressed(file) or layout == "parquet" for file, layout in self.formats.items())
-        total = None if packed else sum(map(Shard.size, shards))
+    def missing_parts(self, groups: list[FileGroup]) -> Iterator[tuple[Path, parts.Part]]:
+        files = [file for group in groups for file in group.files]
+        total = None if any(file.is_packed for file in files) else sum(file.size for file in files)
         with self.progress(f"Tokenizing {self.describe_files()}", total=total, unit="B", unit_scale=True) as bar:
-            for shard in shards:
-                files = (read_paragraphs(file, self.formats[file], self.settings) for file in shard.files)
+            for group in groups:
+                paragraphs = chain.from_iterable(file.paragraphs(report=True) for file in group.files)
                 count = 0
-                for count, paragraphs in enumerate(cut_into_parts(chain.from_iterable(files)), 1):
-                    if not shard.part(count - 1).exists():
-                        yield shard.part(count - 1), paragraphs
-                    bar.update(len("\n".join(paragraphs).encode()))
-                write_json(shard.receipt, count)
+                for count, part in enumerate(parts.cut_into_parts(paragraphs), 1):
+                    if not group.part(count - 1).exists():
+                        yield group.part(count - 1), part
+                    bar.update(len("\n".join(part.paragraphs).encode()))
+                write_json(group.receipt, count)
             bar.total = bar.n  # Markup and line ends were not counted.
 
-    def finished_parts(self, shards: list[Shard]) -> Iterator[Path]:
+    def finished_parts(self, groups: list[FileGroup]) -> Iterator[Path]:
         if self.ranks > 1:
             log.info("Waiting for the parts of %d ranks (WORLD_SIZE)", self.ranks)
-        for shard in self.progress("Joining", iterable=shards):
-            self.wait_for(shard.receipt)
-            yield from filter(self.wait_for, shard.parts())
+        for group in self.progress("Joining", iterable=groups):
+            self.wait_for(group.receipt)
+            yield from filter(self.wait_for, group.parts())
 
     def progress(self, label: str, **options: Any) -> tqdm:
+        shown = self.rank == 0 and log.isEnabledFor(logging.INFO)
         interval = 0.1 if sys.stderr.isatty() else 5
-        return tqdm(desc=label, disable=self.rank > 0, delay=1, mininterval=interval, **options)
+        return tqdm(desc=label, disable=not shown, delay=1, mininterval=interval, **options)
 
     def describe_files(self) -> str:
-        counts = Counter(self.formats.values())
         if len(self.files) == 1:
-            return f"{self.files[0]} (read as {self.formats[self.files[0]]})"
+            return f"{self.files[0].name} (read as {self.files[0].layout})"
+        counts = Counter(file.layout for file in self.files)
         return f"{len(self.files):,} files (read {', '.join(f'{n:,} as {name}' for name, n in counts.items())})"

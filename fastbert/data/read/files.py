@@ -5,7 +5,7 @@ import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -40,18 +40,6 @@ def matches(pattern: str) -> list[Path]:
     found = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)), key=str)
     require(pattern and found, f"{pattern}: no such file or folder")
     return found
-
-
-def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
-    """Each file that the names, folders and globs cover, once, in a fixed order. Nothing from `output`."""
-    found: dict[Path, Path] = {}
-    output = output.resolve()
-    for pattern in patterns:
-        files = {file.resolve(): file for match in matches(pattern) for file in files_under(match)}
-        files = {real: file for real, file in files.items() if not real.is_relative_to(output)}
-        require(files, f"{pattern} holds no files outside the --output folder")
-        found |= files
-    return list(found.values())
 
 
 def files_under(path: Path) -> Iterator[Path]:
@@ -102,6 +90,9 @@ def open_text(path: Path, encoding: str = "utf-8", advice: str = ENCODING_ADVICE
     with open_bytes(path) as stream:
         start = stream.peek(4)
         encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), encoding)
+        # A stray NUL is harmless. Many mean a binary file, or UTF-16 with no byte-order mark.
+        wide = "\0".encode(encoding).endswith(b"\0\0")
+        require(wide or start.count(0) <= 1 + len(start) // 100, f"{path} is not {encoding} text: {advice}")
         try:
             yield io.TextIOWrapper(stream, encoding)
         except UnicodeError as error:

@@ -54,30 +54,43 @@ class Names:
         return len(named) if len(named) > 1 or not any(len(cell.split()) > 2 for cell in cells) else 0
 
 
+def _is_prose(values: list[str]) -> bool:
+    long = sum(" " in value or _is_wordy(value) or not value.isascii() for value in values)
+    return 2 * long > len(values) and 2 * len(set(values)) > len(values)
+
+
 def _is_header(top: list[str], below: list[list[str]], names: Names) -> bool | None:
-    """None if the rows do not tell."""
+    """Weighs the signs that `top` is unlike the rows below against those that it is like them. None if both or none."""
     below = [row for row in below if row != top]
     columns = [(cell, [row[n] for row in below if row[n:] and row[n]]) for n, cell in enumerate(top) if cell]
-    recurs = [cell for cell, values in columns if cell.casefold() in map(str.casefold, values)]
-    named = [cell for cell in top if names.is_name(cell) and (cell not in recurs or len(top) == 1)]
-    if names.score(top) > 1 and (named or all(map(names.is_name, top))):
-        return True
-    over_numbers = over_classes = False
-    for cell, values in columns:
-        if not NUMBER.fullmatch(cell) and not NO_VALUE.fullmatch(cell) and cell not in recurs:
-            over_numbers |= len(values) > 1 and all(map(NUMBER.fullmatch, values))
-            # Where no value stands alone, one that is new is unlikely to be of their kind.
-            over_classes |= len(values) >= 20 and min(Counter(values).values()) > 1
     numbered = [cell for cell, _ in columns] == list(map(str, range(len(columns))))
     if numbered and any(values and not any(map(NUMBER.fullmatch, values)) for _, values in columns):
         return True  # pandas numbers the columns that have no names.
-    if recurs or any(map(NUMBER.fullmatch, top)):
-        return None if named or (over_numbers and not recurs) else False
-    if any(map(_is_wordy, top)):
-        return None if named or over_numbers or over_classes else False
-    if over_numbers or names.score(top) or (over_classes and not any(" " in cell for cell in top)):
+    if all(names.is_name(cell) for cell, _ in columns):
         return True
-    return None
+    like = unlike = hint = False
+    named = 0
+    terse = not any(" " in cell for cell in top if not names.is_name(cell))
+    for cell, values in columns:
+        is_name = names.is_name(cell)
+        recurs = cell.casefold() in map(str.casefold, values) and not (is_name and _is_prose(values))
+        if recurs or (not is_name and (NUMBER.fullmatch(cell) or _is_wordy(cell))):
+            like = True
+        if recurs or NUMBER.fullmatch(cell) or NO_VALUE.fullmatch(cell):
+            continue
+        named += is_name
+        over_numbers = len(values) > 1 - is_name and all(map(NUMBER.fullmatch, values))
+        # Where no value stands alone, one that is new is unlikely to be of their kind.
+        over_classes = len(values) >= 20 and min(Counter(values).values()) > 1
+        # A name such as "text" is no class if its column does not hold classes.
+        over_texts = is_name and (_is_prose(values) or (terse and len(set(values)) > max(3, 0.9 * len(values))))
+        unlike |= over_numbers or over_texts or names.is_sure(cell) or (over_classes and terse)
+        hint |= is_name or over_classes
+    if named > 1 and (unlike or (terse and not like)):
+        return True
+    if like:
+        return None if unlike or hint else False
+    return True if unlike else None
 
 
 def find_header(path: Path, rows: list[list[str]], names: Names, header: bool | None) -> int | None:
@@ -86,15 +99,18 @@ def find_header(path: Path, rows: list[list[str]], names: Names, header: bool | 
     if header is False or not filled:
         return None
     width = usual_width([rows[number] for number in filled])
-    full = [
-        number
-        for number in filled[:HEADER_WITHIN_ROWS]
-        if sum(map(bool, rows[number])) >= min(width, 2) or (len(rows[number]) > 1 and names.score(rows[number]))
-    ]
+
+    def is_title(cells: list[str]) -> bool:
+        """A title has one cell, at the left. A header may lack a name there, above pandas' index."""
+        return sum(map(bool, cells)) < min(width, 2) and bool(cells[0]) and not (cells[1:] and names.score(cells))
+
+    full = [number for number in filled[:HEADER_WITHIN_ROWS] if not is_title(rows[number])]
     top = next((number for number in full if len(rows[number]) >= width or names.score(rows[number]) > 1), filled[0])
     # Lines such as "Exported by,Anna" have cells too, but a gap or a clear header follows them.
     for number in full if names.score(rows[top]) < 2 else []:
-        if number > top and names.score(rows[number]) > 1 and _is_header(rows[number], rows[number + 1 :], names):
+        cells = rows[number]
+        named = names.score(cells) > 1 and not any(map(NUMBER.fullmatch, cells))
+        if number > top and named and _is_header(cells, rows[number + 1 :], names):
             if header or not any(rows[number - 1]):
                 return number
             raise InputError(

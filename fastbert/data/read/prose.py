@@ -1,32 +1,31 @@
-"""Works out a file's format and reads it as paragraphs, with BREAK before each document."""
+"""Finds the text for a corpus, works out each file's format, and reads it as paragraphs."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from fastbert.data.read import lines, records
-from fastbert.data.read.files import ENCODING_ADVICE, LONGEST_LINE, extension, open_text, read_lines
+from fastbert.data.read import lines
+from fastbert.data.read.files import extension, is_compressed, open_text, read_lines
 from fastbert.data.read.lines import BREAK
+from fastbert.data.read.sources import Source, find_files, named_paths
+from fastbert.data.read.structured import is_json_lines
+from fastbert.data.read.table import ARROW, PARQUET, read_column
 from fastbert.data.settings import Format, ReadSettings
 from fastbert.errors import require
+from fastbert.files import user_path
 
 HEAD_CHARACTERS = 1 << 16
-ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
+ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar", ".xlsx", ".xls", ".ods", ".docx"}
 EXTENSIONS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+FILE_NAME = re.compile(r"[!-~]{1,4096}|.{0,4096}(\*|/|\.[a-z][a-z0-9]{1,6})")
 LINE_READERS = {
     "text": lines.read_text,
     "wrapped": lines.read_wrapped,
     "gutenberg": lines.read_gutenberg,
     "wikiextractor": lines.read_wikiextractor,
     "wikitext": lines.read_wikitext,
-}
-RECORD_READERS = {
-    "jsonl": records.read_jsonl,
-    "json": records.read_json,
-    "parquet": records.read_parquet,
-    "csv": records.read_table,
-    "tsv": records.read_table,
 }
 
 # The sentence splitter and the tokenizer both slow down and swell on very long strings.
@@ -36,31 +35,69 @@ PIECE = re.compile(
 )
 
 
+class Prose:
+    """One file of text, or texts in memory."""
+
+    def __init__(self, data: Any, settings: ReadSettings) -> None:
+        self.data, self.settings = data, settings
+        if isinstance(data, Path):
+            status = data.stat()
+            self.name, self.layout, self.size = str(data), str(file_format(data, settings)), status.st_size
+            self.state: object = (str(data.resolve()), status.st_size, status.st_mtime_ns)
+            self.is_packed = is_compressed(data) or self.layout in ("parquet", "arrow")
+        else:
+            self.data = Source(data, settings, "text")
+            self.name, self.layout, self.size = "the given texts", "one document each", 1
+            self.state, self.is_packed = self.data.fingerprint(), True
+
+    def paragraphs(self, report: bool = False) -> Iterator[str]:
+        """With BREAK before each document. With `report`, what a table's reader noted is logged at the end."""
+        settings = self.settings
+        source = Source(self.data, settings) if isinstance(self.data, Path) else self.data
+        if self.layout in LINE_READERS:
+            paragraphs = LINE_READERS[self.layout](read_lines(self.data, settings.encoding))
+        else:
+            paragraphs = paragraphs_of_rows(read_column(source, f".{self.layout}", settings.column))
+        yield BREAK
+        yield from cut_long(regroup(paragraphs, settings.documents))
+        if report:
+            source.report()
+
+
+def find_prose(data: Any, settings: ReadSettings, output: Path) -> list[Prose]:
+    """A list of strings names files if each exists or looks like a name. Otherwise the strings are the texts."""
+    names = named_paths(data)
+    if not names and isinstance(data, list | tuple) and all(map(_is_file_name, data)):
+        require(data, "there is no text: give files, folders, globs or texts")
+        names = list(data)
+    return [Prose(file, settings) for file in find_files(names, output)] if names else [Prose(data, settings)]
+
+
+def _is_file_name(item: Any) -> bool:
+    return isinstance(item, str) and bool(FILE_NAME.fullmatch(item) or os.path.exists(user_path(item[:4096])))
+
+
 def file_format(path: Path, settings: ReadSettings) -> Format:
-    if settings.format == "parquet" or (settings.format == "auto" and extension(path) in (".parquet", ".pq")):
-        return "parquet"
-    require(extension(path) not in ARCHIVES, f"{path} is an archive: unpack it first")
+    suffix = extension(path)
+    if settings.format in ("parquet", "arrow"):
+        return settings.format
+    if settings.format == "auto" and suffix in PARQUET + ARROW:
+        return "parquet" if suffix in PARQUET else "arrow"
+    require(suffix not in ARCHIVES, f"{path} is an archive: unpack it, or save it as text or CSV")
     with open_text(path, settings.encoding) as text:
         head = text.read(HEAD_CHARACTERS)
-        if extension(path) == ".json":
-            # Only what follows the first line tells JSON Lines from JSON.
-            head += text.readline(LONGEST_LINE) + text.read(100)
-    # A stray NUL is harmless. Many mean a binary file, or UTF-16 with no byte-order mark.
-    require(head.count("\0") <= 1 + len(head) // 100, f"{path} is not {settings.encoding} text: {ENCODING_ADVICE}")
     if settings.format != "auto":
         return settings.format
     require(not head.startswith("<mediawiki"), f"{path} is a raw wiki dump: run WikiExtractor on it first")
+    if suffix == ".json" and head.strip():
+        return "jsonl" if is_json_lines(path, settings.encoding) else "json"
     if not head.strip():
         return "text"
-    return EXTENSIONS.get(extension(path)) or format_of_content(head.lstrip().split("\n"), extension(path))
+    return EXTENSIONS.get(suffix) or format_of_content(head.lstrip().split("\n"))
 
 
-def format_of_content(head: list[str], suffix: str) -> Format:
+def format_of_content(head: list[str]) -> Format:
     first, *others = filter(None, lines.read_text(head))
-    if re.fullmatch(r'\{\s*".*\}', first) and others:
-        return "jsonl"
-    if suffix == ".json":
-        return "json"
     if re.match(r'\{\s*"[^"]*"\s*:', first):
         return "jsonl"
     if lines.WIKIEXTRACTOR_TAG.fullmatch(first) or "</doc>" in others:
@@ -72,15 +109,6 @@ def format_of_content(head: list[str], suffix: str) -> Format:
     if any((mark := lines.GUTENBERG_MARK.match(line)) and mark[1].upper() == "START" for line in head):
         return "gutenberg"
     return "wrapped" if lines.looks_wrapped(head) else "text"
-
-
-def read_paragraphs(path: Path, layout: Format, settings: ReadSettings) -> Iterator[str]:
-    if layout in LINE_READERS:
-        paragraphs = LINE_READERS[layout](read_lines(path, settings.encoding))
-    else:
-        paragraphs = paragraphs_of_rows(RECORD_READERS[layout](path, replace(settings, format=layout)))
-    yield BREAK
-    yield from cut_long(regroup(paragraphs, settings.documents))
 
 
 def cut_long(paragraphs: Iterable[str]) -> Iterator[str]:

@@ -90,7 +90,8 @@ def _find_delimiter(path: Path, lines: list[str], names: Names, fewest_columns: 
         raise InputError(f"{path} can be divided into columns in several ways: give {options}")
     if not found or (header and not tight and len(readings[found[0]][0]) == fewest_columns == 1):
         return ""
-    if not tight and fewest_columns == 1:
+    doubtful = not tight or _evenness(readings[found[0]]) < 0.7 or extension(path) == ".tsv"
+    if doubtful and fewest_columns == 1:
         mark = MARKS[found[0]]
         raise InputError(
             f"{path}: its {mark}s may divide columns or be part of the texts: "
@@ -109,11 +110,13 @@ def _quote_signs(lines: Iterable[str], delimiter: str, width: int) -> Iterator[t
     """What each row with a quote in it says about the file's quoting, and its line."""
     for number, taken, cells in _parse(lines, delimiter, quoted=True):
         if '"' not in taken[0]:
+            yield ("no quotes" if taken[0].strip() else "blank"), number
             continue
         pieces = [line.rstrip("\n").split(delimiter or NO_DELIMITER) for line in taken if line.strip()]
         fits_bare = all(len(row) == width for row in pieces)
         if cells is None or (fits_bare and len(cells) != width):
-            yield ("only bare" if fits_bare or delimiter == "\t" else "broken"), number
+            closed = "".join(taken).count('"') % 2 == 0
+            yield ("only bare" if (fits_bare and closed) or delimiter == "\t" else "broken"), number
         elif not fits_bare and len(cells) == width:
             yield "only quoted", number
         else:
@@ -123,6 +126,8 @@ def _quote_signs(lines: Iterable[str], delimiter: str, width: int) -> Iterator[t
                 yield "like bare", number  # Whatever quotes its cells would have quoted this one.
             else:
                 yield ("like quoted" if inner else "either"), number
+                if any(f'"{cell}"' in text for cell in cells if "," in cell or "\t" in cell):
+                    yield "round a comma", number  # Excel quotes these whatever the delimiter.
             if len(taken) > 1:
                 yield "joins lines", number
 
@@ -137,11 +142,13 @@ def _is_quoted(path: Path, encoding: str, delimiter: str, width: int, note: Call
             return True
         signs[sign] += 1
         first.setdefault(sign, line)
+    signs["only bare"] += signs["broken"]
     for_quoted, for_bare = signs["only quoted"] + signs["like quoted"], signs["only bare"] + signs["like bare"]
     if signs["only bare"]:
         # If the file is mostly quoted, reading it so names the broken line.
         return for_bare <= 4 * for_quoted
-    if signs["only quoted"] or (for_quoted and not for_bare):
+    every_row = signs["either"] > 2 and signs["no quotes"] <= 1
+    if signs["only quoted"] or ((for_quoted or every_row) and not for_bare):
         return True
     if signs["joins lines"] and not (standard and width == 1 and not for_bare):
         if for_bare and not for_quoted and not standard:
@@ -150,12 +157,14 @@ def _is_quoted(path: Path, encoding: str, delimiter: str, width: int, note: Call
             f"{path}, line {first['joins lines']}: a quote may open a cell of several lines, or be part of the text: "
             "give --quoted true or --quoted false"
         )
-    if standard or not signs:
+    if standard or not (for_bare or signs["either"]):
         return True
     if for_bare > for_quoted:
         return False
-    note("files with quotes round cells, which were dropped (--quoted false keeps them)", min(first.values()))
-    return True
+    quoted = bool(for_quoted or signs["round a comma"] or signs["no quotes"] < min(signs["either"], 2))
+    fate = "dropped (--quoted false keeps them)" if quoted else "kept as text (--quoted true drops them)"
+    note(f"files with quotes round cells, which were {fate}", first.get("either") or first["like quoted"])
+    return quoted
 
 
 def read_cells(

@@ -95,6 +95,25 @@ def named_paths(data: Any) -> list[str]:
     return list(map(os.fspath, data)) if several and any(isinstance(item, os.PathLike) for item in data) else []
 
 
+def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
+    """Each file that the names, folders and globs cover, once, in a fixed order. Nothing from `output`."""
+    found: dict[Path, Path] = {}
+    output = output.resolve()
+    for pattern in patterns:
+        files = {file.resolve(): file for match in matches(pattern) for file in _prose_files(match)}
+        files = {real: file for real, file in files.items() if not real.is_relative_to(output)}
+        require(files, f"{pattern} holds no files outside the --output folder")
+        found |= files
+    return list(found.values())
+
+
+def _prose_files(path: Path) -> list[Path]:
+    """A data set from the hub comes with a README and the like, which are not its text."""
+    files = list(files_under(path))
+    from_hub = path.is_dir() and any(extension(file) in (".parquet", ".arrow") for file in files)
+    return [file for file in files if not (from_hub and NO_DATA.fullmatch(file.name))]
+
+
 def _is_table_file(item: Any) -> bool:
     return isinstance(item, str) and bool(TABLE_FILE.fullmatch(item[:4096])) and os.path.isfile(item)
 

@@ -12,7 +12,7 @@ from fastbert.data.read.separated import Cells, read_cells
 from fastbert.data.read.sources import Source
 from fastbert.data.read.structured import arrow_records, json_records
 from fastbert.data.settings import TableSettings
-from fastbert.errors import require
+from fastbert.errors import InputError, require
 
 PARQUET, ARROW, JSON = (".parquet", ".pq"), (".arrow", ".feather"), (".jsonl", ".ndjson", ".json")
 RECORD_FORMATS = PARQUET + ARROW + JSON
@@ -77,7 +77,7 @@ def read_table(
             if not any(cells[width:]):
                 yield Row(number, where, cells[:width] + [None] * (width - len(cells)))
                 continue
-            require(labelled, f"{source.name}, {where}: {_too_many(cells, width)}")
+            require(labelled, f"{source.name}, {where}: {_misfit(cells, width)}")
             source.note("rows with too many cells, left out", where)
 
     if source.memory:
@@ -90,11 +90,69 @@ def read_table(
     return Table(first.names, label_names, sample, chain(sample, rows))
 
 
+def read_column(source: Source, kind: str, column: str) -> Iterator[str]:
+    """One column of texts, which every row must have, from memory or from one file that is read as `kind`."""
+    settings = source.settings
+    if source.memory:
+        records = source.memory.read()
+    elif kind in JSON:
+        records = _with_passages(json_records(source.files[0], settings.encoding))
+    elif kind in RECORD_FORMATS:
+        records = arrow_records(source.files[0], kind in PARQUET, lambda name: _is_named(name, column)).read()
+    else:
+        header = not column.isdecimal() if settings.header is None else settings.header
+        settings = replace(_table_settings(settings), header=header)
+        file = _read_delimited(source, source.files[0], settings, Names((), [column]), labelled=False)
+        index = _find_column(file.names, column, source.name)
+        for where, cells in file.rows:
+            if len(cells) <= index or any(cells[len(file.names) :]):
+                raise InputError(f"{source.name}, {where}: {_misfit(cells, len(file.names))}")
+            yield cells[index]
+        return
+    for where, record in records:
+        name, value = f"{source.name}, {where}", record
+        if isinstance(record, dict) and column in record:
+            value = record[column]
+        elif isinstance(record, dict | list):
+            names, cells = (
+                (list(record), list(record.values())) if isinstance(record, dict) else ([""] * len(record), record)
+            )
+            value = cells[_find_column(names, column, name)]
+        if not isinstance(value, str | None):
+            raise InputError(f"{name}: found {type(value).__name__} in place of text; choose another --column")
+        # JSON can spell half of a surrogate pair, which is no character.
+        yield (value or "").encode(errors="ignore").decode()
+
+
+def _with_passages(records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """In SQuAD's layout the texts are the passages."""
+    for where, record in records:
+        match record:
+            case {"paragraphs": [{"context": _}, *_] as passages}:
+                yield from ((where, p.get("context") if isinstance(p, dict) else p) for p in passages)
+            case _:
+                yield where, record
+
+
+def _is_named(name: str, column: str) -> bool:
+    return plain_name(name) == plain_name(column)
+
+
+def _find_column(names: list[str], column: str, where: str) -> int:
+    found = [n for n, name in enumerate(names) if name == column]
+    found = found or [n for n, name in enumerate(names) if _is_named(name, column)]
+    if not found and column.isdecimal() and 0 < int(column[:9]) <= len(names):
+        return int(column) - 1
+    count = "several columns" if found else "no column"
+    require(len(found) == 1, f"{where}: {count} named {column!r} among {str(names)[:200]}; choose one with --column")
+    return found[0]
+
+
 def _table_settings(settings: TableSettings) -> TableSettings:
     return TableSettings(**{name: getattr(settings, name) for name in TableSettings.__dataclass_fields__})
 
 
-def _too_many(cells: list[Any], width: int) -> str:
+def _misfit(cells: list[Any], width: int) -> str:
     return f"{len(cells)} cells in a table of {width} columns: put quotes round the text, or see --delimiter"
 
 

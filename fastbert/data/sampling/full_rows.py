@@ -1,13 +1,13 @@
 """Cuts a split into full rows, for masked LM alone.
 
-The documents, each followed by [SEP], form a ring. Each epoch cuts it from another place, and covers it exactly.
+The documents, each followed by [SEP], form a ring. Each epoch cuts it at another token, and covers it exactly.
 """
 
 import numpy as np
 
-from fastbert.data.ragged import offsets, ranges
+from fastbert.data.ragged import cumulative, ranges
+from fastbert.data.sampling.documents import Documents, Slots, Spans
 from fastbert.data.sampling.hashing import draws
-from fastbert.data.sampling.spans import Documents, Slots, Spans
 
 SPECIAL_TOKENS_A_ROW = 2
 
@@ -26,14 +26,14 @@ class FullRows:
         firsts = origins + slots * self.room
         lasts = np.minimum(firsts + self.room, origins + self.ring.count) - 1
         laps, positions = np.divmod([firsts, lasts], self.ring.count)
-        documents, places, _ = self.ring.locate(positions)
+        documents, indices, _ = self.ring.locate(positions)
         documents += laps * self.documents.count
 
         counts = documents[1] - documents[0] + 1
-        starts, ends = self.documents.bounds(ranges(documents[0], counts) % self.documents.count)
-        edges = offsets(counts)
-        first_spans, last_spans = edges[:-1], edges[1:] - 1
-        ends[last_spans] = np.minimum(ends[last_spans], starts[last_spans] + places[1] + 1)
-        starts[first_spans] += places[0]
+        starts, ends = self.documents.extents(ranges(documents[0], counts) % self.documents.count)
+        cu_counts = cumulative(counts)
+        first_spans, last_spans = cu_counts[:-1], cu_counts[1:] - 1
+        ends[last_spans] = np.minimum(ends[last_spans], starts[last_spans] + indices[1] + 1)
+        starts[first_spans] += indices[0]
         has_text = ends > starts
         return Spans(counts - ~has_text[first_spans], starts[has_text], (ends - starts)[has_text])

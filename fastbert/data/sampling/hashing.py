@@ -25,13 +25,13 @@ def draws(keys: np.ndarray, count: int) -> np.ndarray:
     return draw(keys, np.arange(count)[:, None])
 
 
-def shuffle(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """What stands at each place in its key's permutation of range(size), with no table of that size.
+def shuffle(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """What stands at each position in its key's permutation of range(size), with no table of that size.
 
     A Feistel network permutes the smallest square that holds `size`; what lands outside goes through again.
     """
     side = math.isqrt(size - 1) + 1
-    left, right = np.divmod(places, side)
+    left, right = np.divmod(positions, side)
     for round_keys in draws(keys, FEISTEL_ROUNDS):
         left, right = right, (left + draw(round_keys, right) % side) % side
     shuffled = left * side + right

@@ -6,8 +6,8 @@ chunk or as much text from another document. Equal lengths keep a row's length f
 
 import numpy as np
 
+from fastbert.data.sampling.documents import Documents, Slots, Spans
 from fastbert.data.sampling.hashing import draw, draws
-from fastbert.data.sampling.spans import Documents, Slots, Spans
 from fastbert.errors import require
 
 SHORTER_ONE_IN = 10
@@ -25,11 +25,7 @@ class Pairs:
         stride = self.room + min(manifest.tokens // manifest.sentences // 2, self.room // 6)
         lengths = documents.group_lengths
         self.chunks = Slots(documents, np.where(lengths >= 2, -(-lengths // stride), 0))
-        self.size = self.chunks.count
-        require(
-            documents.count >= 2 and self.size,
-            f"{self.corpus.path} has too few documents for next-sentence prediction: add text, or pass --nsp false",
-        )
+        self.size = self.chunks.count if documents.count >= 2 else 0
 
     def spans(self, slots: np.ndarray, epoch_keys: np.ndarray, keys: np.ndarray) -> Spans:
         coin, junction_draw, short_coin, short_draw, *random_draws = draws(keys, 7)
@@ -43,64 +39,64 @@ class Pairs:
         least = min(LEAST_ROOM, self.room // 2)
         room = np.where(short_coin % SHORTER_ONE_IN == 0, least + short_draw % (self.room - least), self.room)
         a_room = np.maximum(room - (b_ends - b_starts), room // 2)
-        a_starts = self.word_edge(np.maximum(a_starts, junctions - a_room), junctions - 1, step=1)
-        b_ends = self.word_edge(np.minimum(b_ends, b_starts + room - (junctions - a_starts)), b_starts + 1)
+        a_starts = self.word_start(np.maximum(a_starts, junctions - a_room), junctions - 1, step=1)
+        b_ends = self.word_start(np.minimum(b_ends, b_starts + room - (junctions - a_starts)), b_starts + 1)
         starts = np.column_stack([a_starts, b_starts]).ravel()
         return Spans(np.full(len(slots), 2), starts, np.column_stack([junctions, b_ends]).ravel() - starts, is_random)
 
     def chunk(self, slots: np.ndarray, epoch_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Its document, start and end. Neighbours compute their shared edge alike, so chunks tile a document."""
-        documents, places, counts = self.chunks.locate(slots)
-        starts, ends = self.documents.bounds(documents)
+        """Its document, start and end. Neighbours compute the cut between them alike, so chunks tile a document."""
+        documents, indices, counts = self.chunks.locate(slots)
+        starts, ends = self.documents.extents(documents)
         even_length = (ends - starts) // counts
-        # Edges move each epoch, and then to a sentence's end, but never so far as to leave under two tokens.
+        # Cuts move each epoch, and then to a sentence's end, but never so far as to leave under two tokens.
         sway, reach = (even_length - 2) // 6, (even_length - 2) // 2
         shifts = draw(epoch_keys, starts) % (2 * sway + 1) - sway
-        cuts = np.stack([places, places + 1])
-        targets = starts + cuts * even_length + cuts * ((ends - starts) % counts) // counts + shifts
+        steps = np.stack([indices, indices + 1])
+        targets = starts + steps * even_length + steps * ((ends - starts) % counts) // counts + shifts
         lows, highs = np.maximum(targets - reach, starts + 2), np.minimum(targets + reach, ends - 2)
-        edges = self.sentence_edge(targets, lows, highs)
-        return documents, np.where(places == 0, starts, edges[0]), np.where(places + 1 == counts, ends, edges[1])
+        cuts = self.sentence_start(targets, lows, highs)
+        return documents, np.where(indices == 0, starts, cuts[0]), np.where(indices + 1 == counts, ends, cuts[1])
 
     def junction(self, starts: np.ndarray, ends: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where A ends, and whether a sentence does too. A chunk of one sentence is cut between words."""
         sentences = self.corpus.sentences
-        first, last = np.searchsorted(sentences, [starts + 1, ends])
+        first, last = sentences.search(np.stack([starts + 1, ends]))
         between_sentences = last > first
         by_sentence = sentences[first + numbers % np.maximum(last - first, 1)]
         anywhere = starts + 1 + numbers % (ends - starts - 1)
-        junctions = self.word_edge(np.where(between_sentences, by_sentence, anywhere), ends - 1, step=1)
-        return self.word_edge(junctions, starts + 1), between_sentences
+        junctions = self.word_start(np.where(between_sentences, by_sentence, anywhere), ends - 1, step=1)
+        return self.word_start(junctions, starts + 1), between_sentences
 
     def random_span(self, avoid: np.ndarray, lengths: np.ndarray, at_sentence: np.ndarray, numbers: list) -> np.ndarray:
-        """Starts and ends in other documents, drawn by length, with the same kind of edges as a true B."""
+        """Starts and ends in other documents, drawn by length, and cut as a true B would be."""
         documents, _, _ = self.chunks.locate(numbers[0] % self.size)
         count = self.documents.count
         documents = np.where(documents == avoid, (avoid + 1 + numbers[1] % (count - 1)) % count, documents)
-        first, last = self.documents.bounds(documents)
+        first, last = self.documents.extents(documents)
         reach = self.room // 2
         targets = first + numbers[2] % np.maximum(last - first - lengths + 1, 1)
-        sentences = self.sentence_edge(
+        sentences = self.sentence_start(
             targets, np.maximum(targets - reach, first), np.minimum(targets + reach, last - 1)
         )
-        starts = self.word_edge(np.where(at_sentence, sentences, targets), first)
+        starts = self.word_start(np.where(at_sentence, sentences, targets), first)
         targets = np.minimum(starts + lengths, last)
         lows, highs = np.maximum(targets - reach, starts + 1), np.minimum(targets + reach, last)
-        return np.stack([starts, self.sentence_edge(targets, lows, highs)])
+        return np.stack([starts, self.sentence_start(targets, lows, highs)])
 
-    def sentence_edge(self, targets: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        """The nearest sentence edge from `lows` to `highs`, or failing that a word's."""
+    def sentence_start(self, targets: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+        """The nearest start of a sentence from `lows` to `highs`, or failing that a word's."""
         sentences = self.corpus.sentences
-        following = np.searchsorted(sentences, targets)
-        before, after = sentences.take([following - 1, following], mode="clip")
+        following = sentences.search(targets)
+        before, after = sentences[following - 1], sentences[following]
         use_after = (after <= highs) & ((before < lows) | (after - targets < targets - before))
-        return self.word_edge(np.where(use_after, after, np.where(before >= lows, before, targets)), lows)
+        return self.word_start(np.where(use_after, after, np.where(before >= lows, before, targets)), lows)
 
-    def word_edge(self, positions: np.ndarray, limits: np.ndarray, step: int = -1) -> np.ndarray:
+    def word_start(self, positions: np.ndarray, limits: np.ndarray, step: int = -1) -> np.ndarray:
         """Steps each position to the start of a word, but not past its limit."""
         tokens = self.corpus.tokens
         while True:
-            inside = (tokens.take(positions, mode="clip") >= self.corpus.word_bit) & (positions < len(tokens))
+            inside = (tokens[positions] >= self.corpus.word_bit) & (positions < len(tokens.values))
             inside &= positions > limits if step < 0 else positions < limits
             if not inside.any():
                 return positions

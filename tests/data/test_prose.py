@@ -10,7 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from fastbert.data.read import files
-from fastbert.data.read.prose import file_format, read_paragraphs
+from fastbert.data.read.prose import Prose, find_prose
+from fastbert.data.read.sources import find_files
 from fastbert.data.settings import ReadSettings
 from fastbert.errors import InputError
 from tests.data.corpora import prose, write
@@ -29,8 +30,7 @@ def parquet(columns):
 
 
 def read(path, **options):
-    settings = ReadSettings(**options)
-    paragraphs = read_paragraphs(path, file_format(path, settings), settings)
+    paragraphs = Prose(path, ReadSettings(**options)).paragraphs()
     return [list(document) for is_text, document in groupby(paragraphs, bool) if is_text]
 
 
@@ -128,10 +128,11 @@ def test_a_long_line_is_cut_at_the_best_place_and_loses_nothing(tmp_path, unit):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: no column named 'text'.*body.*--column"),
         ("a.jsonl", '{"text": 5}\n', "line 1: found int"),
-        ("a.csv", "id,body\n1,a\n", "id,body.*--column"),
+        ("a.csv", "id,body\n1,a\n", "'id', 'body'.*--column"),
         ("a.csv", "text,text\na,b\n", "several columns"),
-        ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 fields"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cells"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "quotes"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n', "line 2: .*--quoted"),
         ("a.parquet", b"text", "Parquet"),
         ("a.parquet", parquet({"body": ["a"]}), "--column"),
     ],
@@ -148,6 +149,25 @@ def test_folders_and_globs_give_each_file_once(tmp_path):
     for name in "b.txt", "sub/a[1].txt", ".hidden/c.txt", "out/tokens.bin":
         write(tmp_path / name, "text")
     patterns = [str(tmp_path / pattern) for pattern in ("sub/a[1].txt", "**/*.txt", ".")]
-    assert [file.name for file in files.find_files(patterns, tmp_path / "out")] == ["a[1].txt", "b.txt"]
+    assert [file.name for file in find_files(patterns, tmp_path / "out")] == ["a[1].txt", "b.txt"]
     with pytest.raises(InputError, match="no such file"):
-        files.find_files([str(tmp_path / "*.csv")], tmp_path / "out")
+        find_files([str(tmp_path / "*.csv")], tmp_path / "out")
+
+
+def test_strings_are_texts_unless_all_name_files(tmp_path):
+    def documents(data):
+        [prose] = find_prose(data, ReadSettings(), tmp_path / "out")
+        return [list(document) for is_text, document in groupby(prose.paragraphs(), bool) if is_text]
+
+    rows = [{"Text": text} for text in TEXTS]
+    for data in TEXTS, iter(TEXTS), rows, pyarrow.Table.from_pylist(rows), [str(write(tmp_path / "a b", PLAIN))]:
+        assert documents(data) == DOCUMENTS
+    with pytest.raises(InputError, match="no such file"):
+        documents(["my wiki.txt", "books"])
+
+
+def test_the_readme_of_a_data_set_is_not_its_text(tmp_path):
+    write(tmp_path / "README.md", "A card")
+    assert find_files([str(tmp_path)], tmp_path / "out") == [tmp_path / "README.md"]
+    shard = write(tmp_path / "data" / "train-00000-of-00001.parquet", parquet({"text": TEXTS}))
+    assert find_files([str(tmp_path)], tmp_path / "out") == [shard]
