@@ -13,6 +13,7 @@ from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.plan import inference_tokens
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import GraphChoice
+from fastbert.tune import graph_tokens
 
 
 class Runner:
@@ -27,7 +28,9 @@ class Runner:
         self.graphs: Graphs | None = None
         if self.device.type == "cuda" and cuda_graphs:
             self.graphs = Graphs("inference", self.device, cuda_graphs == "auto", (), rounding_tolerance(dtype))
-            self.graph_tokens = 20_000 if cuda_graphs == "auto" else float("inf")
+            self.graph_tokens = (
+                graph_tokens(model.config, self.device, dtype) if cuda_graphs == "auto" else float("inf")
+            )
 
     @torch.inference_mode()
     def __call__(self, function: Callable[[Any, Batch], Tensor], batch: Batch) -> Tensor:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fastbert.doctor import require_checked_kernels
 from fastbert.errors import require
 from fastbert.model.batch import Batch
 from fastbert.train.deepspeed_config import deepspeed_config
@@ -20,6 +22,7 @@ from fastbert.train.partition import BatchFunction, Unpartitioned
 from fastbert.train.plan import Load, Plan, plan_training
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import EngineSettings
+from fastbert.tune import choices_for_run, graph_tokens
 from fastbert_kernels import tuning
 
 
@@ -60,8 +63,12 @@ class Engine:
         It waits for the device only to check a new graph. With `plan.graphs` the batches should be rounded up.
         A batch whose counts are all zero only keeps this rank in step with the others, and adds nothing.
         """
-        counts = self._send([batch.counts for batch in batches], torch.float32)
-        weights = (counts > 0) / self.ranks.sum(counts.sum(0)).clamp(min=1)
+        counts = np.array([batch.counts for batch in batches])
+        if self.ranks.count == 1:
+            weights = self._send(((counts > 0) / counts.sum(0).clip(min=1)).tolist(), torch.float32)
+        else:
+            totals = self.ranks.sum(self._send(counts.sum(0).tolist(), torch.float32))
+            weights = self._send((counts > 0).tolist(), torch.float32) / totals.clamp(min=1)
         passes = partial(self._passes, batches, weights)
         shares = self.pass_graphs.or_uncaptured(passes) if self.pass_graphs else passes()
         self.partition.end_step(partial(self._update, self._send(lr, torch.float64)))
@@ -80,7 +87,7 @@ class Engine:
     def _pass(self, batch: Batch, weight: Tensor, last: bool) -> Tensor:
         def forward_and_backward(batch: Batch, weight: Tensor) -> Tensor:
             shares = self.partition.forward(self.loss_sums, batch) * weight
-            self.partition.backward(shares.sum() * self.optimizer.counters["loss_scale"].float(), last)
+            self.partition.backward(self.optimizer.scaled(shares.sum()), last)
             return shares.detach()
 
         if self.pass_graphs:
@@ -120,13 +127,20 @@ def started_engine(
 
     `recorded` is the `tuning` of the run that this one resumes. On the same card it holds again, to give the same bits.
     """
-    card = tuning.card(ranks.device).name
-    if not recorded or recorded["card"] != ranks.gather(card)[0]:
-        recorded = {"card": card, "choices": {}, "graph_tokens": 20_000}
-    plan = plan_training(model, settings, ranks, load, recorded["graph_tokens"])
-    with tuning.pinned(recorded["choices"]):
+    config, device, card = model.config, ranks.device, ranks.gather(tuning.card(ranks.device).name)[0]
+    plan = plan_training(model, settings, ranks, load)
+
+    def measure() -> dict[str, Any]:
+        tokens = round(plan.micro_size * load.mean_tokens)
+        choices = choices_for_run(config, device, plan.dtype, tokens, load.most_tokens, steps * plan.passes)
+        return {"card": card, "choices": choices, "graph_tokens": graph_tokens(config, device, plan.dtype)}
+
+    measured = recorded if recorded and recorded["card"] == card else ranks.on_leader(measure)
+    with tuning.pinned(measured["choices"]):
+        require_checked_kernels(config, device, plan.dtype, None if settings.apex else settings.optimizer)
+        plan = plan_training(model, settings, ranks, load, measured["graph_tokens"])
         with contextlib.closing(Engine(model, loss_sums, settings, ranks, plan)) as engine:
-            engine.tuning = recorded
+            engine.tuning = measured
             yield engine
 
 

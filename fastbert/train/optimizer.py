@@ -49,6 +49,9 @@ class Optimizer:
         reads_on_host = self.settings.optimizer == "lamb" and backend_for(self.ranks.device) == "torch"
         return not (reads_on_host or self.settings.apex or self.settings.offload or self.ranks.count > 1)
 
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss * self.counters["loss_scale"].float() if self.scales_loss else loss
+
     def state(self) -> list[Tensor]:
         """All that a step changes."""
         shards = [tensor for s in self.shards for tensor in (s.master, s.mean, s.variance, s.weights)]

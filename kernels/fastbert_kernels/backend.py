@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,14 @@ KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 log = logging.getLogger(__name__)
 
 
+_stored_name = functools.cache(os.environ.encodekey)
+
+
 def choice(variable: str, *allowed: str) -> str:
     """The value of an environment variable, or the first allowed value if it is unset."""
-    value = os.environ.get(variable) or allowed[0]
+    # It is read for each layer, and `os.environ.get` would raise and catch two exceptions whenever it is unset.
+    stored = os.environ._data.get(_stored_name(variable))  # type: ignore[attr-defined]
+    value = os.fsdecode(stored) if stored else allowed[0]
     if value not in allowed:
         raise ValueError(f"{variable} is {value!r}: choose from {', '.join(allowed)}")
     return value
@@ -85,14 +91,32 @@ def power_of_two(count: int) -> int:
     return 1 << (int(count) - 1).bit_length()
 
 
-_compiled_kernels: dict[tuple[Any, ...], Any] = {}
+def specialization(arguments: Sequence[Any]) -> list[Any]:
+    """All that Triton compiles into a kernel from its run-time arguments. Its own binder takes twice as long."""
+    found: list[Any] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is int:
+            # Whether it is 1, a multiple of 16, or beyond 32 bits.
+            found.append(1 if argument == 1 else (argument >> 31) * 4 + (0 if argument & 15 else 2))
+        elif argument is None or kind is float or kind is bool:
+            found.append(kind)
+        elif kind is Tensor or isinstance(argument, Tensor):
+            found.append((argument.dtype, "misaligned") if argument.data_ptr() & 15 else argument.dtype)
+        else:
+            found.append((argument.base.dtype, *argument.block_shape))
+    return found
+
+
+_kept_kernels: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+_RUNTIME, _TRITONS_OWN = (triton.knobs.runtime, vars(triton.runtime.jit)) if HAS_TRITON else (None, None)
 
 
 def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: Any) -> Any:
     """Run `kernel` on the device of its first argument, which need not be the current one.
 
-    Fake tensors skip the launch, so each launcher is also its own shape function for torch.compile. Returns the
-    compiled kernel, if there is one.
+    Constants go by keyword, and nothing else does. Fake tensors skip the launch, so each launcher is also its own
+    shape function for torch.compile. Returns the compiled kernel, if there is one.
     """
     first = arguments[0]
     if type(first) is FakeTensor or 0 in grid:
@@ -101,20 +125,19 @@ def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: An
     if device >= 0 and device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, grid, *arguments, **options)
-    if device < 0 or _is_watched(kernel):
+    # The interpreter and sanitizers replace `run`, and profilers add hooks. They must see every launch.
+    if device < 0 or type(kernel).run.__globals__ is not _TRITONS_OWN or _RUNTIME.launch_enter_hook.calls:  # type: ignore[union-attr]
         return kernel[grid](*arguments, enable_fp_fusion=True, **options)
-    # Most of Triton's time on the host goes on what never changes between launches. Only its binder is needed, which
-    # tells what the compiled code is specialized on.
-    named, specialization, rest = kernel.device_caches[device][-1](*arguments, **options)
-    key = (kernel.fn, device, *specialization, *rest.items())
-    if (compiled := _compiled_kernels.get(key)) is None:
-        return _compiled_kernels.setdefault(key, kernel[grid](*arguments, enable_fp_fusion=True, **options))
+    key = (kernel.fn, device, *options, *options.values(), *specialization(arguments))
+    if (kept := _kept_kernels.get(key)) is None:
+        compiled = kernel[grid](*arguments, enable_fp_fusion=True, **options)
+        if all(parameter.is_constexpr == (parameter.num >= len(arguments)) for parameter in kernel.params):
+            constants = [
+                options.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :]
+            ]
+            _kept_kernels[key] = compiled, compiled.run, compiled.function, compiled.packed_metadata, constants
+        return compiled
+    compiled, run, function, metadata, constants = kept
     stream, (x, y, z) = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
-    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *named.values())
+    run(x, y, z, stream, function, metadata, None, None, None, *arguments, *constants)
     return compiled
-
-
-def _is_watched(kernel: Any) -> bool:
-    """The interpreter and sanitizers replace `run`, and profilers add hooks. They must see every launch."""
-    hooks = triton.knobs.runtime.launch_enter_hook
-    return type(kernel).run.__globals__ is not triton.runtime.jit.__dict__ or bool(getattr(hooks, "calls", hooks))

@@ -4,6 +4,8 @@ An element is kept if its 16-bit draw reaches a threshold, so a rate is rounded 
 and survivors are scaled by the rounded rate. A mask depends on the seed and the element's place alone.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,11 @@ def threshold(rate: float) -> int:
 def keep_scale(rate: float) -> float:
     kept = DRAWS - threshold(rate)
     return DRAWS / kept if kept else 0.0
+
+
+@functools.cache
+def kernel_constants(rate: float) -> tuple[int, float]:
+    return threshold(rate), keep_scale(rate)
 
 
 def draw_seed(device: torch.device, *rates: float) -> Tensor | None:

@@ -181,17 +181,29 @@ def _scale(X, Out, count, FACTOR: tl.constexpr):
 def test_a_kept_kernel_is_the_one_that_triton_would_pick(monkeypatch):
     x, cases = randn(40), []
     for source in (x, x[1:], x.half()):
-        cases += [((source, source.clone(), count), {"FACTOR": 2}) for count in (1, 16, 17, 1 << 32)]
+        cases += [((source, source.clone(), count), {"FACTOR": 2}) for count in (1, 16, 17)]
     cases += [(cases[0][0], {"FACTOR": 3}), (cases[0][0], {"FACTOR": 2, "num_warps": 2})]
     tritons = [_scale[(1,)](*arguments, enable_fp_fusion=True, **options) for arguments, options in cases]
     for arguments, options in cases:
         backend.launch(_scale, (1,), *arguments, **options)
-    ran = []
-    monkeypatch.setattr(type(tritons[0]), "run", lambda compiled, *_: ran.append(compiled))
     monkeypatch.setattr(_scale, "pre_run_hooks", [lambda *_, **__: pytest.fail("it went through Triton's `run`")])
-    for arguments, options in cases:
-        backend.launch(_scale, (1,), *arguments, **options)
-    assert ran == tritons and len(set(ran)) == len(cases)
+    ours = [backend.launch(_scale, (1,), *arguments, **options) for arguments, options in cases]
+    assert ours == tritons and len(set(ours)) == len(cases)
+
+
+def test_arguments_that_triton_tells_apart_never_share_a_kept_kernel():
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    x = torch.empty(64, 64)
+    numbers = [sign * ((1 << bits) + step) for bits in range(63) for step in (-16, -1, 0, 1, 16) for sign in (1, -1)]
+    tensors = [whole.flatten()[start:] for whole in (x, x.half(), x.int()) for start in range(9)]
+    descriptors = [TensorDescriptor.from_tensor(y, [size, 16]) for y in (x, x.half()) for size in (16, 32)]
+    kinds = {}
+    for argument in [*numbers, *tensors, *descriptors, torch.nn.Parameter(x), None, True, False, 0.0, 1.0, 16.0]:
+        tritons = native_specialize_impl(CUDABackend, argument, False, True, True)
+        assert kinds.setdefault(*backend.specialization([argument]), tritons) == tritons, argument
 
 
 @every_op

@@ -44,11 +44,11 @@ class WeightGradients(NamedTuple):
 
 
 def _norm_backward(
-    grad: Tensor, dtype: torch.dtype, normalized: Tensor, inverse_std: Tensor, weight: Tensor, rate: float,
+    grad: Tensor, like: Tensor, normalized: Tensor, inverse_std: Tensor, weight: Tensor, rate: float,
     seed: Tensor | None, into: WeightGradients,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradients of the residual and of the last matmul's output."""
-    grad_out, targets = torch.empty_like(grad, dtype=dtype), into.tensors
+    """The gradients of the residual and of the last matmul's output, in the type of `like`."""
+    grad_out, targets = torch.empty_like(like), into.tensors
     grad_x, partials = layer_norm.backward_partials(grad, normalized, inverse_std, weight, rate, seed, grad_out)
     into.unfinished.append((partials, (targets.norm_weight, targets.norm_bias, targets.out_bias)))
     return grad_x, grad_out
@@ -61,7 +61,7 @@ def feed_forward(
 ) -> list[Any]:  # fmt: skip
     gelu_saved, inner = linear_gelu(x_low, in_weight, in_bias, save if training else "nothing")
     norm = (norm_weight, norm_bias, eps, rate, seed, training)
-    normed = layer_norm.forward(linear(inner, out_weight), out_bias, x, *norm, narrow=True, narrow_out=narrow_out)
+    normed = layer_norm.forward(linear(inner, out_weight), out_bias, x, *norm, reuse_x=True, narrow_out=narrow_out)
     return [*normed, gelu_saved, None if save == "input" else inner]
 
 
@@ -72,7 +72,7 @@ def feed_forward_backward(
 ) -> list[Any]:  # fmt: skip
     """x's gradient, and the weights' too unless they go `into` the caller's tensors."""
     grads = into or WeightGradients.new(in_weight, out_weight, norm_weight)
-    grad_x, grad_out = _norm_backward(grad, x_low.dtype, normalized, inverse_std, norm_weight, rate, seed, grads)
+    grad_x, grad_out = _norm_backward(grad, x_low, normalized, inverse_std, norm_weight, rate, seed, grads)
     grad_pre, partials, recomputed = gelu_linear_backward(grad_out, out_weight, gelu_saved, save)
     grads.unfinished.append((partials, (grads.tensors.in_bias,)))
     grads.of_matrix(grads.tensors.out_weight, grad_out, inner if recomputed is None else recomputed)
@@ -97,7 +97,7 @@ def attend(
     queries, keys = Sequences(cu_queries, max_queries), Sequences(cu_keys, max_keys)
     inner, log_sums, keep = Attention(projected, kv, queries, keys, attention_rate, heads).forward(seed, training)
     norm = (norm_weight, norm_bias, eps, rate, seed, training)
-    normed = layer_norm.forward(linear(inner, out_weight), out_bias, x, *norm, narrow=True, narrow_out=narrow_out)
+    normed = layer_norm.forward(linear(inner, out_weight), out_bias, x, *norm, reuse_x=True, narrow_out=narrow_out)
     return [*normed, projected, kv, inner, log_sums, keep]
 
 
@@ -109,7 +109,7 @@ def attend_backward(
 ) -> list[Any]:  # fmt: skip
     """The gradients of x and the context, and the weights' too unless they go `into` the caller's tensors."""
     grads = into or WeightGradients.new(in_weight, out_weight, norm_weight)
-    grad_x, grad_out = _norm_backward(grad, x_low.dtype, normalized, inverse_std, norm_weight, rate, seed, grads)
+    grad_x, grad_out = _norm_backward(grad, x_low, normalized, inverse_std, norm_weight, rate, seed, grads)
     grads.of_matrix(grads.tensors.out_weight, grad_out, inner)
     queries, keys = Sequences(cu_queries, max_queries), Sequences(cu_keys, max_keys)
     attention = Attention(projected, None if context is None else kv, queries, keys, attention_rate, heads)

@@ -150,7 +150,7 @@ def _forward(call: _Call, x_low: Tensor | None, x: Tensor, training: bool) -> tu
         middle, middle_low, *weights[6:], eps, rate, seeds[1], training,
         save="input" if recompute else "slope", narrow_out=out_low,
     )  # fmt: skip
-    return out, out_low, (*weights, x_low, tokens, None if recompute else middle_low, *second, *first)
+    return out, out_low, (x_low, tokens, None if recompute else middle_low, *second, *first, *(() if sink else weights))
 
 
 def _unselect(grad_rows: Tensor, grad_tokens: Tensor | None, layout: Layout, count: int) -> Tensor:
@@ -195,11 +195,12 @@ class _Layer(torch.autograd.Function):
         refuse_second_order()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        layout, (_tensors, sink, recompute), settings, seeds = ctx.call
+        layout, (weights, sink, recompute), settings, seeds = ctx.call
         saved = ctx.saved_tensors
-        weights, (x_low, tokens, middle_low), second, first = saved[:12], saved[12:15], saved[15:19], saved[19:]
+        (x_low, tokens, middle_low), second, first, weights = saved[:3], saved[3:7], saved[7:14], saved[14:] or weights
         targets = sink.tensors if sink else _new_gradients(grad, ctx.kinds, ctx.needs_input_grad[3:])
-        accumulate, unfinished = bool(sink and sink.accumulate), list[Any]()
+        accumulate = bool(sink and sink.accumulate)
+        unfinished: list[Any] = []
         if recompute:
             middle_low = torch.addcmul(weights[5], first[0], weights[4]).to(x_low.dtype)
 

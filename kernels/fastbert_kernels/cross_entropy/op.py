@@ -1,7 +1,6 @@
 """The masked-LM softmax: decoder, softmax and cross-entropy, a chunk of rows at a time."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastbert_kernels.autograd import differentiable
@@ -74,12 +73,12 @@ _row_losses = differentiable(
 
 
 class _PadRows(torch.autograd.Function):
-    """Zero rows up to a round vocabulary. Its gradient is a view, where F.pad's is a copy."""
+    """Zero rows up to a round vocabulary. F.pad would first fill the whole result, and copy its gradient."""
 
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, table: Tensor) -> Tensor:
         ctx.rows = table.shape[0]  # type: ignore[attr-defined]
-        return F.pad(table, (0, 0) * (table.ndim - 1) + (0, -table.shape[0] % VOCABULARY_MULTIPLE))
+        return torch.cat([table, table.new_zeros((-table.shape[0] % VOCABULARY_MULTIPLE, *table.shape[1:]))])
 
     @staticmethod
     def backward(ctx: torch.autograd.function.FunctionCtx, grad: Tensor) -> Tensor:  # type: ignore[override]

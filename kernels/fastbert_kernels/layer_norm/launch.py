@@ -31,8 +31,8 @@ def _row_tile(width: int) -> dict[str, int]:
 
 
 def dropout_arguments(rate: float, seed: Tensor | None) -> tuple[Any, ...]:
-    threshold = dropout.threshold(rate)
-    return seed if threshold else None, threshold, dropout.keep_scale(rate)
+    threshold, keep_scale = dropout.kernel_constants(rate)
+    return seed if threshold else None, threshold, keep_scale
 
 
 def new_saved(like: Tensor, count: int, training: bool) -> list[Tensor]:
@@ -43,20 +43,25 @@ def new_saved(like: Tensor, count: int, training: bool) -> list[Tensor]:
 
 def forward(
     x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float,
-    rate: float, seed: Tensor | None, training: bool, *, narrow: bool = False, narrow_out: Tensor | None = None,
-) -> list[Tensor]:  # fmt: skip
+    rate: float, seed: Tensor | None, training: bool, *, reuse_x: bool = False, narrow_out: Tensor | None = None,
+) -> list[Any]:  # fmt: skip
     """The output, the normalized rows and their inverse deviations.
 
-    Under autocast x is in 16 bits and the output in fp32. `narrow` then saves the rows in x's type, and `narrow_out`
-    gets a copy of the output for the next matmul.
+    With `reuse_x` the normalized rows take x's place, or at inference the output does. Under autocast they are then
+    in 16 bits as x is, while the output is in fp32, and `narrow_out` gets a copy of it for the next matmul.
     """
     count, width = x.shape
-    out = torch.empty_like(x, dtype=x.dtype if residual is None or residual.dtype == x.dtype else torch.float32)
-    saved, tile = new_saved(x if narrow else out, count, training), row_tile(width)
-    tensors = (x, x_bias, residual, weight, bias, out, narrow_out, *(saved if training else (None, None)))
-    grid = (ceil_div(count, tile["ROWS"]),)
-    launch(kernels.layer_norm_forward_kernel, grid, *tensors, count, eps, *dropout_arguments(rate, seed), **tile)
-    return [out, *saved]
+    tile, widens = row_tile(width), residual is not None and residual.dtype != x.dtype
+    in_place = reuse_x and not (training or widens)
+    out = x if in_place else torch.empty_like(x, dtype=torch.float32) if widens else torch.empty_like(x)
+    normalized = inverse_std = None
+    if training:
+        normalized, inverse_std = x if reuse_x else torch.empty_like(out), x.new_empty(count, dtype=torch.float32)
+    launch(
+        kernels.layer_norm_forward_kernel, (ceil_div(count, tile["ROWS"]),), x, x_bias, residual, weight, bias, out,
+        narrow_out, normalized, inverse_std, count, eps, *dropout_arguments(rate, seed), **tile,
+    )  # fmt: skip
+    return [out, normalized, inverse_std]
 
 
 def backward_partials(
@@ -74,8 +79,10 @@ def backward_partials(
     grad_sum = torch.empty_like(grad)
     partials = grad.new_empty((3, programs, width), dtype=torch.float32)
     arguments = (grad, normalized, inverse_std, weight, grad_sum, grad_x, partials, count)
-    options = {"DROP_AFTER_NORM": grad_x is None, **tile}
-    launch(kernels.layer_norm_backward_kernel, (programs,), *arguments, *dropout_arguments(rate, seed), **options)
+    launch(
+        kernels.layer_norm_backward_kernel, (programs,), *arguments, *dropout_arguments(rate, seed),
+        DROP_AFTER_NORM=grad_x is None, **tile,
+    )  # fmt: skip
     return grad_sum, partials
 
 

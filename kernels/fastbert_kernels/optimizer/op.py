@@ -3,6 +3,7 @@
 Nothing here waits for the device. The decision to skip reaches the kernel among its `Factors`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ def optimizer_step(
     norm, grad_factor = gradient_norm(grads, max_norm, loss_scale, sum_over_ranks)
     finite = norm.isfinite()
     updates += finite
-    first, second = (1 / (1 - updates.new_full((), beta) ** updates) for beta in (hyper.beta1, hyper.beta2))
+    first, second = (_bias_correction(beta, updates) for beta in (hyper.beta1, hyper.beta2))
     lr = hyper.lr if isinstance(hyper.lr, Tensor) else updates.new_full((), hyper.lr)
     # Stacking is one launch only if the types agree.
     factors = torch.stack([x.double() for x in Factors(finite, grad_factor, first, second, lr, updates)]).float()
@@ -59,6 +60,11 @@ def optimizer_step(
         for shard in shards:
             _on_device(backend.update, shard, None, factors, hyper, ratios)
     return norm
+
+
+def _bias_correction(beta: float, updates: Tensor) -> Tensor:
+    """1 / (1 - beta^updates)."""
+    return (updates * math.log(beta)).expm1_().reciprocal_().neg_() if beta else torch.ones_like(updates)
 
 
 def _on_device(update: Callable[..., None], shard: Shard, *arguments: Any) -> None:
