@@ -1,164 +1,103 @@
-"""transformers' BERT classes on the packed encoder. Each keeps its original's name, children and outputs."""
+"""Our subclass of each of transformers' classes for the BERT family, `fuse`, and the Auto classes.
 
+A subclass is made when it is first asked for, so that only the families in use are imported.
+"""
+
+import warnings
+from functools import cache
 from typing import Any, TypeVar
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import modeling_outputs as outputs
-from transformers.models.bert import modeling_bert as stock
-from transformers.utils import ModelOutput
+import transformers
+from torch import nn
 
-from fastbert.hf.dropin import FUSED_CLASSES, Call, DropIn, drop_in
-from fastbert.hf.padded import Encoded, encode_padded, tokens_of
-from fastbert.hf.support import must_call
-from fastbert.model.batch import IGNORED
-from fastbert.model.heads import masked_lm_loss_sum
+from fastbert import hf
+from fastbert.hf import support
+from fastbert.hf.dropin import FUSED_CLASSES, DropIn, SlowPathWarning, forward_like
+from fastbert.hf.forwards import forwards_of
+from fastbert.model import internals
+from fastbert.model.families import FAMILIES
 
 Model = TypeVar("Model", bound=nn.Module)
 
-
-@drop_in
-class BertModel(DropIn, stock.BertModel):
-    def fused_forward(self, call: Call) -> ModelOutput:
-        pooled_only = call.pop("pooled_only", False)
-        encoded = encode_padded(self, call, only_read=pooled_only)
-        return outputs.BaseModelOutputWithPoolingAndCrossAttentions(
-            last_hidden_state=encoded.rows if pooled_only else encoded.real.pad(encoded.at(encoded.real)),
-            pooler_output=encoded.pooled,
-            hidden_states=encoded.hidden_states,
-        )
+MIXINS = {family.name + head: mixin for family in FAMILIES.values() for head, mixin in forwards_of(family).items()}
 
 
-class _PooledHead(DropIn):
-    """transformers' own head and loss, over an encoder that is told what they read."""
-
-    def fused_forward(self, call: Call) -> ModelOutput:
-        return self.stock_forward(**call, pooled_only=True, return_dict=True)
-
-
-@drop_in
-class BertForSequenceClassification(_PooledHead, stock.BertForSequenceClassification):
-    pass
-
-
-@drop_in
-class BertForNextSentencePrediction(_PooledHead, stock.BertForNextSentencePrediction):
-    pass
-
-
-@drop_in
-class BertForMultipleChoice(_PooledHead, stock.BertForMultipleChoice):
-    pass
-
-
-def _token_labels(call: Call) -> Tensor | None:
-    labels, tokens = call.pop("labels", None), tokens_of(call)
-    if labels is None:
+def _fused_class(stock: type) -> type | None:
+    """Ours for `stock`, if that is exactly one of transformers' own."""
+    name = stock.__name__
+    if name not in MIXINS or getattr(transformers, name, None) is not stock:
         return None
-    if labels.numel() != tokens.shape[:2].numel():
-        raise ValueError(f"labels must be {list(tokens.shape[:2])}, one for each token, not {list(labels.shape)}")
-    return labels.reshape(tokens.shape[:2])
+    if stock not in FUSED_CLASSES:
+        body = {"forward": forward_like(stock), "stock_forward": stock.forward, "post_init": _post_init}  # type: ignore[attr-defined]
+        FUSED_CLASSES[stock] = type(name, (MIXINS[name], stock), {"__module__": __name__, **body})
+        internals.allow_capturing(FUSED_CLASSES[stock], stock)
+        support.KNOWN.update(internals.inner_classes(stock))
+    return FUSED_CLASSES[stock]
 
 
-def _mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Over labelled rows. Where there are none it is 0, not NaN."""
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(wide, labels, reduction="sum") / max(len(labels), 1)
+def _post_init(model: Any) -> None:
+    """A head's constructor builds transformers' own base model."""
+    for child in model.children():
+        child.__class__ = _fused_class(type(child)) or type(child)
+    super(DropIn, model).post_init()  # type: ignore[misc]
 
 
-@drop_in
-class BertForTokenClassification(DropIn, stock.BertForTokenClassification):
-    def fused_forward(self, call: Call) -> ModelOutput:
-        labels = _token_labels(call)
-        encoded = encode_padded(self.bert, call, labels is not None and labels != IGNORED)
-        places, read = encoded.places, encoded.read
-        # The head sees a padded batch, as one that a user has hooked or replaced expects.
-        logits: Any = places.pad(places.pack(self.classifier(self.dropout(places.pad(encoded.rows)))))
-        loss: Any = None if labels is None else _mean_loss(read.pack(logits), read.pack(labels))
-        return outputs.TokenClassifierOutput(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
+def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
+    """Make every model of the BERT family in `model` run on the packed encoder, in place, with the same weights.
 
-
-@drop_in
-class BertForQuestionAnswering(DropIn, stock.BertForQuestionAnswering):
-    def fused_forward(self, call: Call) -> ModelOutput:
-        length = tokens_of(call).shape[1]
-        given = [call.pop(name) for name in ("start_positions", "end_positions") if name in call]
-        targets = [positions.reshape(-1).clamp(0, length) for positions in given] if len(given) == 2 else []
-        read = bool(targets) and (torch.stack(targets)[..., None] == torch.arange(length, device=given[0].device)).any(
-            0
-        )
-        encoded = encode_padded(self.bert, call, read)
-        rows = encoded.places.pack(self.qa_outputs(encoded.places.pad(encoded.rows)))
-        start, end = (side.contiguous() for side in encoded.places.pad(rows, torch.finfo(rows.dtype).min).unbind(-1))
-        losses = [F.cross_entropy(*pair, ignore_index=length) for pair in zip((start, end), targets, strict=False)]
-        return outputs.QuestionAnsweringModelOutput(
-            loss=(losses[0] + losses[1]) / 2 if losses else None,
-            start_logits=start,
-            end_logits=end,
-            hidden_states=encoded.hidden_states,
-        )
-
-
-class _MaskedLMHead(DropIn):
-    output_logits = False
-    """Whether training with labels also gives the logits of every token. A call may say so too."""
-    cls: Any
-
-    def predict(self, call: Call, labels: Tensor | None) -> tuple[Encoded, Any, Any]:
-        """The encoder's output, the masked-LM loss and the logits."""
-        predictions, plain = self.cls.predictions, not must_call(self.cls)
-        loss_only = not call.pop("output_logits", self.output_logits) and self.training and labels is not None
-        encoded = encode_padded(self.bert, call, labels is not None and labels != IGNORED, loss_only)
-        if labels is None:
-            return encoded, None, self._all_logits(encoded)
-        read, targets = encoded.read, encoded.read.pack(labels)
-        if not loss_only:
-            logits = self._all_logits(encoded)
-            return encoded, _mean_loss(read.pack(logits), targets), logits
-        if plain:
-            return encoded, masked_lm_loss_sum(self, encoded.at(read), targets) / max(len(read), 1), None
-        return encoded, _mean_loss(predictions(encoded.at(read)), targets), None
-
-    def _all_logits(self, encoded: Encoded) -> Tensor:
-        shown = encoded.real | encoded.read
-        return shown.pad(self.cls.predictions(encoded.at(shown)))
-
-
-@drop_in
-class BertForMaskedLM(_MaskedLMHead, stock.BertForMaskedLM):
-    def fused_forward(self, call: Call) -> ModelOutput:
-        encoded, loss, logits = self.predict(call, _token_labels(call))
-        return outputs.MaskedLMOutput(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
-
-
-@drop_in
-class BertForPreTraining(_MaskedLMHead, stock.BertForPreTraining):
-    def fused_forward(self, call: Call) -> ModelOutput:
-        labels, order = _token_labels(call), call.pop("next_sentence_label", None)
-        encoded, loss, logits = self.predict(call, None if order is None else labels)
-        order_logits = self.cls.seq_relationship(encoded.pooled)
-        return stock.BertForPreTrainingOutput(
-            loss=None if loss is None else loss + F.cross_entropy(order_logits, order.reshape(-1)),
-            prediction_logits=logits,
-            seq_relationship_logits=order_logits,
-            hidden_states=encoded.hidden_states,
-        )
-
-
-def fuse(model: Model) -> Model:
-    """Make every BERT in `model` run on the packed encoder, in place. Weights and their names stay as they are."""
+    With `skip_padding=True` padded positions are not computed, and hold zeros. None leaves that as it is.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, not a {type(model).__name__}; a pipeline keeps one in .model")
-    found = [module for module in model.modules() if type(module) in FUSED_CLASSES or isinstance(module, DropIn)]
-    if not found:
-        raise ValueError(f"fuse found no BERT in {type(model).__name__}: no module's class is transformers' BertModel")
-    swaps = [module for module in found if type(module) in FUSED_CLASSES]
+    swaps = {module: fused for module in model.modules() if (fused := _fused_class(type(module)))}
+    if not swaps and not any(isinstance(module, DropIn) for module in model.modules()):
+        names = ", ".join(f"{family.name}Model" for family in FAMILIES.values())
+        raise ValueError(f"fuse found no BERT in {type(model).__name__}: no module is one of transformers' {names}")
     if wrapped := [type(module).__name__ for module in swaps if "forward" in vars(module)]:
         raise ValueError(f"the forward of {wrapped[0]} is already wrapped, as Accelerate does: call fuse before that")
-    for module in swaps:
-        module.__class__ = FUSED_CLASSES[type(module)]
-    for module in model.modules():
-        if getattr(module, "use_kernels", False):
-            module.use_kernels = False  # type: ignore[assignment]
+    for module, fused in swaps.items():
+        module.__class__ = fused
+    part: Any
+    for part in model.modules():
+        if isinstance(part, DropIn) and skip_padding is not None:
+            part.skip_padding = skip_padding
+        # On a GPU, transformers would fetch a GELU from the hub at the next change of mode.
+        if isinstance(part, transformers.PreTrainedModel) and getattr(part, "use_kernels", False):
+            part.use_kernels = False
     return model
+
+
+class _Auto:
+    """Comes before one of transformers' Auto classes in the bases of ours."""
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, skip_padding: bool = False, **options: Any) -> Any:
+        options.setdefault("use_kernels", "kernel_config" in options)
+        loaded = super().from_pretrained(*arguments, **options)  # type: ignore[misc]
+        _fuse_or_say(loaded[0] if isinstance(loaded, tuple) else loaded, skip_padding)
+        return loaded
+
+    @classmethod
+    def from_config(cls, config: Any, *, skip_padding: bool = False, **options: Any) -> Any:
+        return _fuse_or_say(super().from_config(config, **options), skip_padding)  # type: ignore[misc]
+
+
+def _fuse_or_say(model: Model, skip_padding: bool) -> Model:
+    if not _fused_class(type(model)):
+        reason = "it is not of the BERT family"
+    elif any("forward" in vars(module) for module in (model, model.base_model)):
+        reason = "its device_map has wrapped its forward"
+    else:
+        return fuse(model, skip_padding=skip_padding)
+    warnings.warn(f"fastbert: {type(model).__name__} is transformers' own, as {reason}", SlowPathWarning, stacklevel=3)
+    return model
+
+
+@cache
+def __getattr__(name: str) -> type:
+    """pickle finds the classes here too."""
+    if name in MIXINS and hasattr(transformers, name):
+        return _fused_class(getattr(transformers, name))  # type: ignore[return-value]
+    if name.startswith("AutoModel") and name in hf.__all__:
+        return type(name, (_Auto, getattr(transformers, name)), {"__module__": __name__})
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,37 +1,45 @@
-"""Runs the packed encoder on the padded arguments of transformers' BertModel."""
+"""Runs the packed encoder on the padded arguments of transformers' base models."""
 
+import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastbert.hf import support
 from fastbert.hf.places import Places, find_places
-from fastbert.model.batch import PackedTokens
-from fastbert.model.embeddings import embed
+from fastbert.model.embeddings import embed_at
 from fastbert.model.encoder import layer_outputs
-from fastbert.model.heads import pool
+from fastbert.model.families import family_of, layers_of, projection_of
+from fastbert.model.internals import attention_name
 from fastbert_kernels.backend import backend_for
 
-# Fewer than these save less in the last layer, on a CPU, than packing costs.
+# Fewer rows than these save less, on a CPU, than packing costs.
 ROWS_WORTH_SKIPPING = 32
-# On fewer, a GPU waits for the host, and a Triton launch takes the host longer than one of PyTorch's.
-ROWS_WORTH_A_KERNEL = 128
 
 
 class Encoded(NamedTuple):
     rows: Tensor
     """The last layer's output at `places`."""
     places: Places
-    real: Places
+    shown: Places
+    """Where the caller gets transformers' values: everywhere, or with `skip_padding` at the real tokens."""
     read: Places
-    pooled: Tensor | None
     hidden_states: Any
 
     def at(self, places: Places) -> Tensor:
         return places.take(self.rows, self.places)
+
+    def first_rows(self) -> Tensor:
+        if self.places.everywhere:
+            return self.places.pad(self.rows)[:, 0]
+        first = self.places.first_column()
+        return first.in_batch_order(self.at(first))
+
+    def last_hidden_state(self) -> Tensor:
+        return self.hidden_states[-1] if self.hidden_states else self.shown.pad(self.at(self.shown))
 
 
 def tokens_of(call: Mapping[str, Any]) -> Tensor:
@@ -44,89 +52,105 @@ def tokens_of(call: Mapping[str, Any]) -> Tensor:
     return call[name]
 
 
-def _check_length(embeddings: Any, call: Mapping[str, Any], length: int) -> None:
-    positions = getattr(embeddings, "position_ids", None)
-    if "position_ids" not in call and positions is not None and length > positions.shape[1]:
-        raise ValueError(f"the input is {length} tokens long, but the model has {positions.shape[1]} positions")
+def encode_padded(
+    base_model: Any, call: Mapping[str, Any], read: Tensor | bool = False, first: bool = False, only_read: bool = False
+) -> Encoded:
+    """Encode the positions that the caller sees, and those that a head reads: `read`, and with `first` the first.
 
-
-def encode_padded(bert: Any, call: Mapping[str, Any], read: Tensor | bool = False, only_read: bool = False) -> Encoded:
-    """Encode the real tokens, and also the places that a head reads: `read`, and the first if there is a pooler.
-
-    A padded place that is read runs as a query and never as a key, which is how it gets transformers' value.
-    With `only_read`, the last layer may leave out the others.
+    A padded position runs as a query and never as a key, which is how it gets transformers' value.
+    With `only_read`, the caller sees no output of the encoder but the hidden states that it asks for.
     """
-    tokens, config = tokens_of(call), bert.config
-    support.check_call(bert, call, tokens)
-    _check_length(bert.embeddings, call, tokens.shape[1])
+    tokens, config = tokens_of(call), base_model.config
+    kernels = backend_for(tokens.device) == "triton"
+    called = support.check_call(base_model, call, tokens, kernels)
+    _check_length(base_model, call, tokens.shape[1])
     keep_states = call.get("output_hidden_states", config.output_hidden_states)
     support.refuse(not isinstance(keep_states, bool | None), "its output_hidden_states picks layers")
 
-    real, labelled = find_places(tokens.shape[:2], tokens.device, call.get("attention_mask", True), read)
-    first = None if bert.pooler is None else real.first_column()
-    wanted = labelled if first is None else labelled | first
-    places = real | wanted
-    if places is not real and config._attn_implementation == "eager":
+    only_read = only_read and not keep_states
+    everything = not call["skip_padding"] and not only_read
+    real, labelled = find_places(tokens, call.get("attention_mask", True), read, longest_first=not everything)
+    shown = real.all() if everything else real
+    wanted = labelled | real.first_column() if first else labelled
+    places = shown | wanted
+    if places is not real and attention_name(config) == "eager":
         # With no key to attend to, SDPA and the kernels give zeros, and eager attention the mean of the padding.
         support.refuse((places.chosen.any(1) != real.chosen.any(1)).any(), "eager attention reads an empty sequence")
-    last = wanted if only_read and not keep_states and len(bert.encoder.layer) else places
+    layers = layers_of(base_model)
+    last = wanted if only_read and len(layers) else places
 
-    kernels = backend_for(tokens.device) == "triton"
-    if not bert.training and real.everywhere and _nothing_to_gain(kernels, places, last):
-        last, outputs = places, _unpadded_states(bert, call)
-    else:
-        outputs = _packed_states(bert, call, real, places, last, _modules_to_call(bert, kernels))
-    states = deque(outputs, maxlen=None if keep_states else 1)
-    pooled = None if first is None else pool(bert, first.in_batch_order(first.take(states[-1], last)))
-    padded_states = tuple(real.pad(real.take(state, places)) for state in states) if keep_states else None
-    return Encoded(states[-1], last, real, labelled, pooled, padded_states)
-
-
-def _nothing_to_gain(kernels: bool, places: Places, last: Places) -> bool:
-    """At inference with no padding, over transformers' layers. Kernels that are asked for by name always run."""
+    if not kernels and (everything or only_read or real.everywhere) and _packing_gains_nothing(config, real, last):
+        padded = _padded_states(base_model, call, None if real.everywhere else call["attention_mask"])
+        kept, places = deque(padded, maxlen=None if keep_states else 1), shown.all()
+        return Encoded(places.pack(kept[-1]), places, shown, labelled, tuple(kept) if keep_states else None)
+    states: list[Tensor] = []
     if not kernels:
-        return len(places) - len(last) < ROWS_WORTH_SKIPPING
-    return len(places) < ROWS_WORTH_A_KERNEL and backend_for(torch.device("cpu")) != "triton"
-
-
-def _packed_states(
-    bert: Any, call: Mapping[str, Any], real: Places, places: Places, last: Places, called: set[nn.Module]
-) -> Iterator[Tensor]:
-    rows = _embed(bert, call, places)
-    yield rows
-    yield from layer_outputs(bert, rows, places.sequences, last.among(places), real.among(places), called)
-
-
-def _unpadded_states(bert: Any, call: Mapping[str, Any]) -> Iterator[Tensor]:
-    hidden = _call_embeddings(bert.embeddings, call)
-    yield hidden.flatten(0, 1)
-    for layer in bert.encoder.layer:
-        hidden = layer(hidden, None, None)
-        yield hidden.flatten(0, 1)
-
-
-def _modules_to_call(bert: Any, kernels: bool) -> set[nn.Module]:
-    called, layers = support.must_call(bert.encoder), bert.encoder.layer
-    # The fused blocks copy Q, K and V into one matrix, which only the kernels repay, and form every weight's gradient.
-    if not kernels:
+        # The fused layer copies Q, K and V into one matrix, which only the kernels repay.
         called.update(layers)
-    elif torch.is_grad_enabled():
-        called.update(
-            [layer for layer in layers if layer not in called and not layer.output.dense.weight.requires_grad]
-        )
-    return called
+    rows, observe = _embed(base_model, call, places), _collector(states, shown, places) if keep_states else None
+    rows = observe(rows) if observe else rows
+    outputs = layer_outputs(base_model, rows, places.sequences, last.among(places), real.among(places), called, observe)
+    rows = deque(outputs, maxlen=1).pop() if len(layers) else rows
+    return Encoded(rows, last, shown, labelled, tuple(states) if keep_states else None)
 
 
-def _call_embeddings(embeddings: Any, call: Mapping[str, Any]) -> Tensor:
-    return embeddings(**{name: call[name] for name in support.INPUTS if name in call and name != "attention_mask"})
+def _packing_gains_nothing(config: Any, real: Places, last: Places) -> bool:
+    """For the references, over transformers' layers. Asked for by name, they run wherever gradients may follow."""
+    if real.chosen.size - len(last) >= ROWS_WORTH_SKIPPING or (
+        not real.everywhere and attention_name(config) != "sdpa"
+    ):
+        return False
+    return not (torch.is_grad_enabled() and os.environ.get("FASTBERT_BACKEND") == "torch")
 
 
-def _embed(bert: Any, call: Mapping[str, Any], places: Places) -> Tensor:
-    embeddings = bert.embeddings
-    if "inputs_embeds" in call or not support.is_stock(embeddings):
-        return places.pack(_call_embeddings(embeddings, call))
-    shape = places.chosen.shape
-    ids = places.pack(call["input_ids"])
-    positions = places.pack(call["position_ids"].expand(shape)) if "position_ids" in call else places.positions()
-    types = places.pack(call["token_type_ids"].expand(shape)) if "token_type_ids" in call else torch.zeros_like(ids)
-    return embed(bert, PackedTokens(ids, positions, types, places.sequences))
+def _padded_states(base_model: Any, call: Mapping[str, Any], mask: Tensor | None) -> Iterator[Tensor]:
+    states = _call_embeddings(base_model, call)
+    keys = None if mask is None else mask.to(states.device, torch.bool)[:, None, None]
+    yield states
+    for layer in layers_of(base_model):
+        states = layer(states, keys)
+        yield states
+
+
+def _collector(states: list[Tensor], shown: Places, places: Places) -> Callable[[Tensor], Tensor]:
+    """The encoder goes on from each padded state that it collects, so that gradients pass through them."""
+
+    def collect(rows: Tensor) -> Tensor:
+        states.append(shown.pad(shown.take(rows, places)))
+        return shown.put(shown.pack(states[-1]), rows, places)
+
+    return collect
+
+
+def _check_length(base_model: Any, call: Mapping[str, Any], length: int) -> None:
+    embeddings = base_model.embeddings
+    if "position_ids" in call or (table := getattr(embeddings, "position_ids", None)) is None:
+        return
+    counts = family_of(base_model).counts_positions
+    usable = table.shape[1] - (embeddings.padding_idx + 1 if counts else 0)
+    if length > usable and counts and "input_ids" in call:
+        length = int((call["input_ids"] != embeddings.padding_idx).sum(1).max())
+    if length > usable:
+        raise ValueError(f"the input is {length} tokens long, but the model has {usable} positions")
+
+
+def _call_embeddings(base_model: Any, call: Mapping[str, Any]) -> Tensor:
+    inputs = {name: call[name] for name in support.EMBEDDED if name in call}
+    states, projection = base_model.embeddings(**{"input_ids": None} | inputs), projection_of(base_model)
+    return states if projection is None else projection(states)
+
+
+def _embed(base_model: Any, call: Mapping[str, Any], places: Places) -> Tensor:
+    if "inputs_embeds" in call or "task_type_ids" in call or not support.has_stock_embeddings(base_model):
+        return places.pack(_call_embeddings(base_model, call))
+    shape, ids = places.chosen.shape, places.pack(call["input_ids"])
+    if "position_ids" in call:
+        positions = places.pack(call["position_ids"].expand(shape))
+    elif family_of(base_model).counts_positions:
+        # Before packing: a token that the mask hides still counts, unless it is the pad token.
+        counted = call["input_ids"] != (pad_id := base_model.embeddings.padding_idx)
+        positions = places.pack(counted.cumsum(1) * counted + pad_id)
+    else:
+        positions = places.positions()
+    segments = places.pack(call["token_type_ids"].expand(shape)) if "token_type_ids" in call else torch.zeros_like(ids)
+    return embed_at(base_model, ids, positions, segments)

@@ -29,6 +29,10 @@ class Places:
             return self
         return Places(self.chosen | other.chosen, self.order, self.device) if self.count else other
 
+    def all(self) -> "Places":
+        """Every position of the batch."""
+        return self if self.everywhere else Places(np.ones(self.chosen.shape, bool), self.order, self.device)
+
     def first_column(self) -> "Places":
         chosen = np.zeros(self.chosen.shape, bool)
         chosen[:, 0] = True
@@ -66,6 +70,10 @@ class Places:
         """The rows of these places, out of those of `outer`."""
         return rows if len(self) == len(outer) else rows.index_select(0, self._indices_among(outer))
 
+    def put(self, rows: Tensor, outer_rows: Tensor, outer: "Places") -> Tensor:
+        """The rows of `outer`, with `rows` at these places."""
+        return rows if len(self) == len(outer) else outer_rows.index_copy(0, self._indices_among(outer), rows)
+
     def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
         return rows if self.everywhere else rows.index_select(0, self.indices)
@@ -76,19 +84,19 @@ class Places:
         return rows.view(*self.chosen.shape, *rows.shape[1:])
 
 
-def find_places(shape: torch.Size, device: torch.device, *masks: Tensor | bool) -> list[Places]:
+def find_places(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> list[Places]:
     """The nonzero places of each mask, where a bool stands for the whole batch. This waits for a GPU at most once.
 
-    Sequences are packed from the longest in the first mask down: PyTorch then attends to equal ones in one call.
+    `longest_first` orders sequences by the first mask: PyTorch then attends to equal ones in one call.
     """
     remote = [mask.bool() for mask in masks if isinstance(mask, Tensor) and not mask.is_cpu]
-    fetched = iter(torch.stack(remote).cpu() if remote else ())
+    fetched = iter(torch.stack(remote).cpu() if len(remote) > 1 else [mask.cpu() for mask in remote])
 
     def on_host(mask: Tensor | bool) -> np.ndarray:
         if isinstance(mask, bool):
-            return np.full(tuple(shape), mask)
+            return np.full(tuple(tokens.shape[:2]), mask)
         return (mask.bool() if mask.is_cpu else next(fetched)).numpy()
 
     arrays = [on_host(mask) for mask in masks]
-    order = (-arrays[0].sum(1)).argsort(kind="stable")
-    return [Places(array[order], order, device) for array in arrays]
+    order = (-arrays[0].sum(1)).argsort(kind="stable") if longest_first else np.arange(len(tokens))
+    return [Places(array[order], order, tokens.device) for array in arrays]

@@ -1,38 +1,34 @@
-"""What the packed encoder can stand in for. It skips modules, so it must first know that they are the stock ones."""
+"""What the packed encoder can stand in for. It skips modules, so it must first know that they are the stock ones.
 
-from collections.abc import Container, Mapping
+Users hook and replace modules at any time, so this runs at each call. It reads `vars`, as attributes are slow.
+"""
+
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from transformers.activations import GELUActivation
-from transformers.models.bert import modeling_bert as stock
+from transformers.activations import ACT2FN
 
-from fastbert.model.families import family_of
+from fastbert.model import internals
+from fastbert.model.families import LEAVES, family_of, projection_of, stack_of
 from fastbert.model.loading import unsupported
-from fastbert_kernels.backend import KERNEL_DTYPES, backend_for
+from fastbert_kernels.backend import KERNEL_DTYPES
 
-# Modules whose whole effect the encoder reproduces from their children.
-KNOWN = {
-    stock.BertEmbeddings, stock.BertEncoder, nn.ModuleList, stock.BertLayer, stock.BertAttention,
-    stock.BertSelfAttention, stock.BertSelfOutput, stock.BertIntermediate, GELUActivation, stock.BertOutput,
-    stock.BertPooler, stock.BertOnlyMLMHead, stock.BertPreTrainingHeads, stock.BertLMPredictionHead,
-    stock.BertPredictionHeadTransform,
-}  # fmt: skip
-# Children that treat each token alone. Anything else in their place, such as LoRA, is called on packed rows.
-LEAVES = {
-    **dict.fromkeys(("query", "key", "value", "dense", "decoder", "seq_relationship"), nn.Linear),
-    **dict.fromkeys(("word_embeddings", "position_embeddings", "token_type_embeddings"), nn.Embedding),
-    "LayerNorm": nn.LayerNorm,
-    "dropout": nn.Dropout,
-}
+GELU = type(ACT2FN["gelu"])
+KNOWN: set[type] = {nn.ModuleList, GELU}
+"""Modules whose whole effect the encoder reproduces from their children. Each family in use adds its own."""
 # Hooks that only keep books, and those that fetch a module's weights (ZeRO-3), by where they are defined.
-PASSIVE_HOOKS = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
+PASSIVE_HOOKS = (internals.CAPTURING, "torch.utils.module_tracker")
 WEIGHT_HOOKS = ("deepspeed.",)
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Replicas and `functional_call` have plain tensors. Subclasses, such as quantized weights, must be called.
+WEIGHTS = (nn.Parameter, Tensor)
 
-INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
-OPTIONS = ("output_hidden_states", "use_cache")
+EMBEDDED = ("input_ids", "token_type_ids", "task_type_ids", "position_ids", "inputs_embeds")
+OWN_ARGUMENTS = ("output_logits", "use_transformers", "skip_padding", "first_only")
+ARGUMENTS = {*EMBEDDED, *OWN_ARGUMENTS, "attention_mask", "output_hidden_states", "use_cache"}
 ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
 
 
@@ -45,17 +41,21 @@ def refuse(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
-def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
-    """`call` holds the arguments that are not None, and `tokens` is its `input_ids` or `inputs_embeds`."""
-    config = bert.config
-    if reason := unsupported(config, family_of(bert)):
+def check_call(base_model: Any, call: Mapping[str, Any], tokens: Tensor, kernels: bool) -> set[nn.Module]:
+    """The modules among the layers that must be called, if the packed encoder can answer at all.
+
+    `call` holds the arguments that are not None, and `tokens` is its `input_ids` or `inputs_embeds`.
+    """
+    config = base_model.config
+    if reason := unsupported(config, family_of(base_model)):
         raise Unsupported(reason)
     for name, value in call.items():
-        if name not in INPUTS and name not in OPTIONS and value is not False:
+        if name not in ARGUMENTS and value is not False:
             raise Unsupported(f"it was given {name}")
+    refuse("task_type_ids" in call and not hasattr(config, "use_task_id"), "it was given task_type_ids")
     for name in ("output_attentions", "is_causal"):
         refuse(name not in call and getattr(config, name, False), f"its config sets {name}")
-    refuse(config._attn_implementation not in ATTENTIONS, "it has an attention function of its own")
+    refuse(internals.attention_name(config) not in ATTENTIONS, "it has an attention function of its own")
     if (mask := call.get("attention_mask")) is not None:
         refuse(getattr(mask, "shape", None) != tokens.shape[:2], "its attention_mask is not one value a token")
         refuse(mask.is_meta, "its attention_mask has no values")
@@ -64,75 +64,115 @@ def check_call(bert: Any, call: Mapping[str, Any], tokens: Tensor) -> None:
         refuse((positions.diff() != 1).any(), "its position_ids jump, and it has no attention_mask")
     refuse(torch._C._are_functorch_transforms_active(), "it is inside a torch.func transform")
     refuse(tokens.is_cuda and torch.cuda.is_current_stream_capturing(), "a CUDA graph is being captured")
-    refuse(backend_for(tokens.device) == "triton" and _dtype(bert) not in KERNEL_DTYPES, "its dtype has no kernels")
-    for module in (bert.encoder, bert.pooler):
-        if module is not None:
-            check_known(module)
-    shared = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
-    _fetches_weights(
-        "every module", *shared, torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
-    )
+    refuse(kernels and _dtype(base_model) not in KERNEL_DTYPES, "its dtype has no kernels")
+    if (pooler := base_model._modules.get("pooler")) is not None:
+        check_known(pooler)
+    _fetches_weights("every module", [getattr(torch_module, f"_global{kind}") for kind in HOOKS])
+    return must_call({"stack": stack_of(base_model)})
 
 
-def _dtype(bert: Any) -> torch.dtype:
-    """transformers asks `parameters()`, and a replica of nn.DataParallel has none."""
-    return next(module.weight.dtype for module in bert.modules() if hasattr(module, "weight"))
+def _dtype(module: nn.Module) -> torch.dtype | None:
+    """Of the first weight. transformers asks `parameters()`, and a replica of nn.DataParallel has none."""
+    weight = (module._parameters or vars(module)).get("weight")
+    if weight is not None and weight.is_floating_point():
+        return weight.dtype
+    return next(filter(None, (_dtype(child) for child in module._modules.values() if child is not None)), None)
 
 
-def _fetches_weights(owner: str, *hooks: Mapping[int, Any]) -> bool:
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module)[kind] for kind in HOOKS)
+
+
+def _fetches_weights(owner: str, hooks: Iterable[Mapping[int, Any]]) -> bool:
     """Whether the hooks include ZeRO-3's. A user's hook expects to be called, and on padded tensors."""
     homes = [str(getattr(hook, "__module__", "")) for kind in hooks for hook in kind.values()]
     refuse(any(not home.startswith(PASSIVE_HOOKS + WEIGHT_HOOKS) for home in homes), f"there is a hook on {owner}")
     return any(home.startswith(WEIGHT_HOOKS) for home in homes)
 
 
-def check_hooks(module: nn.Module) -> bool:
+def _check_hooks(module: nn.Module) -> bool:
     """Refuse a user's hooks. The answer is whether others make the module's weights unreadable outside its call."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-        return _fetches_weights(f"a {type(module).__name__}", *hooks)
-    return False
+    return has_hooks(module) and _fetches_weights(f"a {type(module).__name__}", map(vars(module).__getitem__, HOOKS))
 
 
 def check_known(module: nn.Module, known: Container[type] = KNOWN) -> None:
-    if type(module) not in known or "forward" in module.__dict__:
+    patched = "forward" in vars(module) and not (type(module) is GELU and internals.is_hub_kernel(module))
+    if patched or type(module) not in known:
         raise Unsupported(f"it has a {type(module).__name__} whose code is not BERT's")
-    check_hooks(module)
+    _check_hooks(module)
 
 
-def must_call(module: nn.Module) -> set[nn.Module]:
-    """The leaves under `module` that do more than apply their weights, and every module that holds one."""
-    check_known(module)
+def must_call(children: Mapping[str, Any]) -> set[nn.Module]:
+    """The leaves among and under `children` that do more than apply their weights, and every module that holds one."""
     found: set[nn.Module] = set()
-    for name, child in module._modules.items():
+    for name, child in children.items():
         if child is None:
             continue
-        if name not in LEAVES:
-            found |= must_call(child)
-        elif not _is_plain(child, LEAVES[name]):
+        state, kind = child.__dict__, LEAVES.get(name)
+        changed = (
+            "forward" in state
+            or state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+        )
+        if kind is None:
+            if changed or type(child) not in KNOWN:
+                check_known(child)
+            if inner := must_call(state["_modules"]):
+                found |= {child, *inner}
+        elif changed or type(child) is not kind:
+            fetched = [_check_hooks(part) for part in child.modules()]
+            if any(fetched) or "forward" in state or type(child) is not kind or not _has_plain_weights(state, kind):
+                found.add(child)
+        elif kind is not nn.Dropout and not _has_plain_weights(state, kind):
             found.add(child)
-    return found | {module} if found else found
+    return found
 
 
-def _is_plain(leaf: nn.Module, kind: type) -> bool:
-    if type(leaf) is not kind or "forward" in leaf.__dict__:
-        for part in leaf.modules():
-            check_hooks(part)
-        return False
-    if check_hooks(leaf):
-        return False
-    if kind is nn.Dropout:
-        return True
-    weights = leaf._parameters or vars(leaf)
+def _has_plain_weights(state: dict[str, Any], kind: type) -> bool:
+    weights = state["_parameters"] or state
     if kind is nn.Embedding:
-        usual = not (leaf.sparse or leaf.scale_grad_by_freq or leaf.max_norm)
+        usual = not (state["sparse"] or state["scale_grad_by_freq"] or state["max_norm"])
     else:
-        usual = type(weights.get("bias")) in (nn.Parameter, Tensor)
-    return usual and type(weights.get("weight")) in (nn.Parameter, Tensor)
+        usual = type(weights.get("bias")) in WEIGHTS
+    return usual and type(weights.get("weight")) in WEIGHTS
 
 
-def is_stock(module: nn.Module) -> bool:
+def has_stock_embeddings(base_model: Any) -> bool:
+    """Otherwise they are called, on padded tensors."""
+    projection = projection_of(base_model)
     try:
-        return not must_call(module)
+        plain = not must_call({"embeddings": base_model._modules["embeddings"]})
     except Unsupported:
         return False
+    return plain and (projection is None or (type(projection) is nn.Linear and not has_hooks(projection)))
+
+
+def masked_lm_calls(model: Any) -> set[nn.Module]:
+    """`must_call` for the masked-LM head, whose loss must be plain cross-entropy."""
+    family = family_of(model)
+    if family.masked_lm_loss is not None:
+        loss = model._modules[family.masked_lm_loss]
+        check_known(loss, [nn.CrossEntropyLoss])
+        settings = (loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing)
+        refuse(settings[0] is not None or settings[1:] != (-100, "mean", 0), "it has a loss of its own")
+    names = {step.partition(".")[0] for step in family.masked_lm if isinstance(step, str)}
+    return must_call({name: model._modules[name] for name in names})
+
+
+def reads_first_only(model: Any, step: Any) -> bool:
+    """Whether a head that starts with `step` sees nothing but each sequence's first position."""
+    if step not in model._modules:
+        # A line of transformers' own forward, or the pooler, which the base model checks.
+        return True
+    reader = model._modules[step]
+    # PEFT trains a copy of a classifier, and keeps both in a wrapper.
+    readers = [reader.original_module, *reader.modules_to_save.values()] if hasattr(reader, "modules_to_save") else []
+    try:
+        _check_hooks(reader)
+        for module in readers or [reader]:
+            check_known(module)
+    except Unsupported:
+        return False
+    return getattr((readers or [reader])[0], "summary_type", "first") == "first"

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fastbert.model.batch import PackedTokens, Rows
 from fastbert.model.embeddings import embed
 from fastbert.model.families import LayerParts, dropout_rate, layers_of, parts_of
+from fastbert.model.internals import recompute_function
 from fastbert_kernels import Sequences, add_layer_norm, cross_attention
 from fastbert_kernels.blocks.whole import LayerSettings, LayerWeights, Layout, encoder_layer
 from fastbert_kernels.dropout import Seeds
@@ -58,9 +59,8 @@ def layer_outputs(
         layout = Layout(sequences, rows if depth == len(layers) - 1 else None, keys)
         run = partial(_run_layer, layer, layout, called, seeds, depth)
         # transformers marks the layers, perhaps only some, and says how to recompute. A WeightHolder has no mark.
-        marks = vars(layer)
-        if training and marks.get("gradient_checkpointing", all_marked):
-            recompute = marks.get("_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
+        if training and vars(layer).get("gradient_checkpointing", all_marked):
+            recompute = recompute_function(layer) or partial(checkpoint, use_reentrant=False)
             hidden, narrow = recompute(partial(_first_output, run), hidden), None
         else:
             hidden, narrow = run(hidden, narrow)

@@ -28,6 +28,9 @@ class Family(NamedTuple):
     token: Steps = ("dropout", "classifier")
     span: Steps = ("qa_outputs",)
     masked_lm: Steps = ("cls.predictions.transform", "cls.predictions.decoder")
+    masked_lm_loss: str | None = None
+    """The module that computes that head's loss, if the model keeps one."""
+    base_output: str = "BaseModelOutputWithPoolingAndCrossAttentions"
     # Names in the config.
     activation: str = "hidden_act"
     inner_width: str = "intermediate_size"
@@ -58,6 +61,7 @@ FAMILIES = {
         sequence=("classifier",),
         choice=("sequence_summary", "classifier"),
         masked_lm=("generator_predictions", "generator_lm_head"),
+        base_output="BaseModelOutputWithPastAndCrossAttentions",
         dropouts=(*_BERT.dropouts, "summary_last_dropout"),
     ),
     "distilbert": Family(
@@ -67,6 +71,8 @@ FAMILIES = {
         choice=_DISTILBERT_CLASSIFIER,
         span=("dropout", "qa_outputs"),
         masked_lm=("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+        masked_lm_loss="mlm_loss_fct",
+        base_output="BaseModelOutput",
         activation="activation",
         inner_width="hidden_dim",
         dropouts=("dropout", "attention_dropout", "seq_classif_dropout", "qa_dropout"),
@@ -192,7 +198,7 @@ def dropout_rate(dropout: nn.Dropout | None) -> float:
 LEAVES: dict[str, type] = {
     **dict.fromkeys(("query", "key", "value", "dense", "decoder", "seq_relationship"), nn.Linear),
     **dict.fromkeys(("q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"), nn.Linear),
-    **dict.fromkeys(("vocab_transform", "vocab_projector", "generator_lm_head", "embeddings_project"), nn.Linear),
+    **dict.fromkeys(("vocab_transform", "vocab_projector", "generator_lm_head"), nn.Linear),
     **dict.fromkeys(("word_embeddings", "position_embeddings"), nn.Embedding),
     **dict.fromkeys(("token_type_embeddings", "task_type_embeddings"), nn.Embedding),
     **dict.fromkeys(("LayerNorm", "layer_norm", "sa_layer_norm", "output_layer_norm"), nn.LayerNorm),

@@ -25,6 +25,12 @@ def is_hub_kernel(module: nn.Module) -> bool:
     return "_kernel_repo" in vars(module)
 
 
+def inner_classes(stock: type) -> list[type]:
+    """The modules that a family's models are built of. They have no public names."""
+    defined = [value for value in vars(import_module(stock.__module__)).values() if isinstance(value, type)]
+    return [kind for kind in defined if kind.__module__ == stock.__module__ and not hasattr(kind, "from_pretrained")]
+
+
 def allow_capturing(subclass: type, stock: type) -> None:
     """Let `subclass` give attentions and hidden states. Constructors see to that, and a swap of classes calls none."""
     try:
@@ -34,10 +40,10 @@ def allow_capturing(subclass: type, stock: type) -> None:
         return
 
 
-def check_captured(asked: dict[str, Any], output: Any) -> None:
+def check_captured(config: Any, asked: dict[str, Any], output: Any) -> None:
     """transformers drops in silence what it was asked to capture for a class that it does not know."""
     for name in ("hidden_states", "attentions"):
-        if asked.get(f"output_{name}") and output.get(name) is None:
+        if asked.get(f"output_{name}", getattr(config, f"output_{name}", False)) and output.get(name) is None:
             raise RuntimeError(
                 f"this version of transformers gives no {name} for a model that fastbert.fuse has changed: "
                 "upgrade fastbert, or use transformers' own class for this call"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastbert import SlowPathWarning
+from tests import DEVICE
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +16,13 @@ def no_unexpected_slow_path():
     with warnings.catch_warnings():
         warnings.simplefilter("error", SlowPathWarning)
         yield
+
+
+@pytest.fixture(autouse=True)
+def packed_on_a_cpu(monkeypatch):
+    """Left to itself, a CPU would run batches as small as these through transformers' layers."""
+    if DEVICE.type == "cpu" and os.environ.get("FASTBERT_BACKEND", "auto") == "auto":
+        monkeypatch.setenv("FASTBERT_BACKEND", "torch")
 
 
 @pytest.fixture

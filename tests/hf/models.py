@@ -2,15 +2,19 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastbert
+from fastbert.hf.classes import MIXINS
 from fastbert.model.families import FAMILIES
 from tests import DEVICE
 
-CLASSES = [name for name in fastbert.__all__ if name.startswith("Bert")]
+EVERY_CLASS = [name for name in MIXINS if hasattr(transformers, name)]
+CLASSES = [name for name in EVERY_CLASS if name.startswith("Bert")]
 MASKS = {
     "full": ["1111111"] * 4,
     "right": ["1111111", "1110000", "1000000", "1111100"],
@@ -44,22 +48,25 @@ def pair(name="BertForSequenceClassification", **changes):
 
 
 def batch(name="BertForSequenceClassification", mask="right"):
-    """Some labels lie on padding."""
+    """Some labels lie on padding. Both families' pad tokens lie in the text, and other tokens under the mask."""
     inputs = {
         "input_ids": torch.randint(50, (4, 7)),
         "attention_mask": torch.tensor([[int(bit) for bit in row] for row in MASKS[mask]]),
         "token_type_ids": torch.randint(2, (4, 7)),
     }
+    inputs["input_ids"][0, 3:5] = torch.tensor([0, 1])
     some = (torch.arange(28) % 3 == 0).view(4, 7)
-    if name == "BertForMultipleChoice":
+    if "Choice" in name:
         inputs = {key: value.view(2, 2, 7) for key, value in inputs.items()} | {"labels": torch.tensor([1, 0])}
-    elif name == "BertForQuestionAnswering":
+    elif "Question" in name:
         inputs |= {"start_positions": torch.tensor([2, 0, 0, 9]), "end_positions": torch.tensor([6, 4, 0, 3])}
-    elif name in ("BertForMaskedLM", "BertForPreTraining", "BertForTokenClassification"):
+    elif name == "ElectraForPreTraining":
+        inputs["labels"] = some.long()
+    elif name.endswith(("MaskedLM", "PreTraining", "TokenClassification")):
         inputs["labels"] = torch.randint(2 if "Token" in name else 50, (4, 7)).where(some, -100)
-    elif name != "BertModel":
+    elif not name.endswith("Model"):
         inputs["labels"] = torch.tensor([0, 1, 1, 0])
-    if name == "BertForPreTraining":
+    if name in ("BertForPreTraining", "ErnieForPreTraining"):
         inputs["next_sentence_label"] = torch.tensor([0, 1, 1, 0])
     return {key: value.to(DEVICE) for key, value in inputs.items()}
 
@@ -68,10 +75,8 @@ def without(inputs, *names):
     return {key: value for key, value in inputs.items() if key not in names}
 
 
-def as_documented(output, inputs):
-    """transformers' output, changed at padded positions in the way that the docs state."""
-    if "attention_mask" not in inputs:
-        return dict(output)
+def as_skipped(output, inputs):
+    """transformers' output, changed at padded positions as the docs state for `skip_padding`."""
     real = inputs["attention_mask"].bool().flatten(0, -2)
     found, shown = dict(output), real.clone()
     if "labels" in inputs and inputs["labels"].shape == real.shape:
@@ -103,10 +108,11 @@ def as_documented(output, inputs):
 
 
 def results(model, inputs, adjust=False):
-    """Outputs by name, and the gradient of every parameter that gets one."""
+    """Outputs by name, and the gradient of every parameter that gets one. Logits that training skips stay unread."""
     model.zero_grad()
     output = model(**inputs)
-    found = as_documented(output, inputs) if adjust else dict(output)
+    found = {key: value for key, value in output.items() if isinstance(value, torch.Tensor | tuple)}
+    found = as_skipped(found, inputs) if adjust else found
     loss = found.get("loss")
     if loss is None:
         loss = sum(value.float().sin().mean() for value in found.values() if torch.is_tensor(value))
@@ -114,12 +120,31 @@ def results(model, inputs, adjust=False):
     return found | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same(stock, fused, inputs, adjust=True):
-    expected, found = results(stock, inputs, adjust), results(fused, inputs)
-    if adjust and fused.training and "labels" in inputs and getattr(fused, "output_logits", None) is False:
-        del expected["prediction_logits" if "prediction_logits" in expected else "logits"]
+def assert_same(stock, fused, inputs, skipped=False):
+    expected, found = results(stock, inputs, skipped), results(fused, inputs)
+    if fused.training and "labels" in inputs and getattr(fused, "output_logits", None) is False:
+        logits = "prediction_logits" if "prediction_logits" in expected else "logits"
+        expected = expected if logits in found else without(expected, logits)
     assert list(found) == list(expected)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def matmul_rows(function):
+    """How many rows went through the feed-forward blocks' first matmul, on the PyTorch backend."""
+
+    class Counter(TorchDispatchMode):
+        rows = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            if op in (torch.ops.aten.addmm.default, torch.ops.aten.linear.default) and out.shape[-1] == 48:
+                self.rows += out.numel() // 48
+            return out
+
+    with pytest.MonkeyPatch.context() as patch, Counter() as counter:
+        patch.setenv("FASTBERT_BACKEND", "torch")
+        function()
+    return counter.rows
 
 
 def trainer(model, name, folder, **options):

@@ -31,7 +31,7 @@ def inputs_for(model):
 
 @every_family
 def test_masked_lm_loss_and_gradients(backend, family):
-    model = stock_model(f"{family}ForMaskedLM", num_hidden_layers=1).eval()
+    model = stock_model(f"{family}ForMaskedLM", num_hidden_layers=1)
     padded, batch = inputs_for(model)
     labels = torch.randint(50, (LENGTHS.sum(),), device=DEVICE)
     expected = F.cross_entropy(model(**padded).logits[padded["attention_mask"]], labels, reduction="sum")
@@ -43,7 +43,7 @@ def test_masked_lm_loss_and_gradients(backend, family):
 @every_family
 def test_heads(family):
     def run(head):
-        model = stock_model(f"{family}For{head}").eval()
+        model = stock_model(f"{family}For{head}")
         padded, batch = inputs_for(model)
         rows, real = encode(model.base_model, batch.tokens)[: LENGTHS.sum()], padded["attention_mask"]
         output = model(**{name: value[None] if "Choice" in head else value for name, value in padded.items()})

@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import fastbert
+from fastbert import hf
 from tests import DEVICE
-from tests.hf.models import assert_same
+from tests.hf.models import assert_same, matmul_rows, pair
 
 TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["Paris is the [MASK] of France.", "A [MASK]!", "Ada Lovelace wrote the first [MASK] in London, long ago."]
@@ -39,6 +40,22 @@ def test_outputs_and_gradients(hub, tokenizer, name, checkpoint, monkeypatch):
     # Real weights have outliers that magnify fp32's rounding, which would hide a small fault.
     monkeypatch.setenv("FASTBERT_BACKEND", "torch")
     assert_same(*(model.double() for model in load(hub, name, checkpoint)), inputs)
+
+
+@pytest.mark.parametrize(
+    ("auto", "checkpoint"),
+    [
+        ("AutoModelForMaskedLM", "FacebookAI/roberta-base"),
+        ("AutoModelForQuestionAnswering", "distilbert/distilbert-base-cased-distilled-squad"),
+    ],
+)
+def test_other_families_with_left_padding_and_a_pad_token_in_the_text(hub, auto, checkpoint, monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub(checkpoint), padding_side="left")
+    texts = ["Who wrote it?", f"Ada {tokenizer.pad_token} Lovelace wrote it in London."]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+    model = getattr(hf, auto).from_pretrained(checkpoint).to(DEVICE)
+    torch.testing.assert_close(model(**inputs), model(**inputs, use_transformers=True), rtol=1e-4, atol=1e-3)
 
 
 def test_a_real_model_on_each_backend(hub, tokenizer, backend):
@@ -76,6 +93,26 @@ def test_pipeline(hub, tokenizer, task, name):
 
     expected, found = map(answers, load(hub, name, TINY))
     assert len(found) >= 3 and found == [pytest.approx(entry, abs=1e-5) for entry in expected]
+
+
+def test_only_callers_that_mask_padding_skip_it(tokenizer, tmp_path):
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.modules import CNN
+
+    mask = tokenizer(TEXTS, padding=True, return_tensors="pt")["attention_mask"]
+    real, everything = 2 * mask.sum(), 2 * mask.numel()
+    model = pair("BertForTokenClassification", vocab_size=len(tokenizer))[1]
+    for task, part, rows in (("token-classification", model, real), ("feature-extraction", model.bert, everything)):
+        run = transformers.pipeline(task, model=part, tokenizer=tokenizer, device=DEVICE)
+        assert matmul_rows(lambda run=run: run(TEXTS, batch_size=3)) == rows
+
+    model.bert.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    pooled = fastbert.fuse(st.SentenceTransformer(str(tmp_path)))
+    assert matmul_rows(lambda: pooled.encode(TEXTS)) == real
+    assert matmul_rows(lambda: pooled[0](pooled.preprocess(TEXTS).to(DEVICE))) == everything
+    convolved = st.SentenceTransformer(modules=[pooled[0], CNN(32, 32, [3]), pooled[1]])
+    assert matmul_rows(lambda: convolved.encode(TEXTS)) == everything
 
 
 def test_sentence_transformers_encode_and_train(hub, tmp_path, lone_process):

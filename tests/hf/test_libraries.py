@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastbert
-from tests.hf.models import assert_same, batch, pair, trainer
+from tests.hf.models import assert_same, batch, matmul_rows, pair, trainer
 
 pytestmark = pytest.mark.usefixtures("lone_process")
 
@@ -23,6 +23,26 @@ def test_trainer_accumulates_to_the_step_of_a_whole_batch_and_evaluates(name, tm
     ours, theirs = (each.predict(each.eval_dataset) for each in (parts, whole))
     assert ours.predictions.shape == theirs.predictions.shape
     assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], rel=1e-5) != before
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_evaluation_batch_with_no_label_does_not_lower_the_loss(size, tmp_path):
+    def evaluate(model):
+        run = trainer(model, "BertForMaskedLM", tmp_path, per_device_eval_batch_size=size)
+        for example in run.eval_dataset[:2]:
+            example["labels"].fill_(-100)
+        return run.evaluate()["eval_loss"]
+
+    expected, found = map(evaluate, pair("BertForMaskedLM"))
+    assert found == pytest.approx(expected, nan_ok=True)
+
+
+def test_lora_on_roberta_still_skips_padding():
+    import peft
+
+    inputs = batch()
+    model = peft.get_peft_model(pair("RobertaForSequenceClassification")[1], peft.LoraConfig(task_type="SEQ_CLS"))
+    assert matmul_rows(lambda: model(**inputs)) == inputs["attention_mask"].sum() + 4
 
 
 def test_accelerate():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import DEVICE
-from tests.hf.models import CLASSES, batch, pair, results
+from tests.hf.models import batch, pair, results
 
 
 def grouped(found, model):
@@ -15,8 +15,6 @@ def grouped(found, model):
     names = dict(model.named_parameters())
     outputs = [value for key, value in found.items() if key not in names]
     outputs = [part for value in outputs for part in (value if isinstance(value, tuple) else [value])]
-    # Question answering marks padding with its type's lowest value.
-    outputs = [part.where(part != torch.finfo(part.dtype).min, 0) for part in outputs]
     grads = [found[key] for key in names if key in found]
     groups = [
         outputs,
@@ -26,16 +24,18 @@ def grouped(found, model):
     return [torch.cat([part.detach().flatten().double() for part in group]) for group in groups]
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize(
+    "name", ["BertModel", "BertForPreTraining", "BertForMultipleChoice", "BertForQuestionAnswering"]
+)
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "autocast"])
 def test_error_is_within_2x_and_3x_of_transformers(backend, name, precision):
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "autocast": torch.float32}[precision]
-    stock, fused = (model.to(dtype) for model in pair(name, num_labels=16 if "Sequence" in name else 2))
-    inputs = batch(name, "mixed") | {"output_hidden_states": "Next" in name or "Choice" in name}
-    truth = results(copy.deepcopy(stock).double(), inputs, adjust=True)
+    stock, fused = (model.to(dtype) for model in pair(name))
+    inputs = batch(name, "mixed") | {"output_hidden_states": "Choice" in name}
+    truth = results(copy.deepcopy(stock).double(), inputs)
     for model in (stock, fused):
         model.forward = torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "autocast")(model.forward)
-    ours, theirs = results(fused, inputs), results(stock, inputs, adjust=True)
+    ours, theirs = results(fused, inputs), results(stock, inputs)
     assert all(ours[key].dtype == theirs[key].dtype for key in ours.keys() - {"loss", "hidden_states"})
     groups = (grouped({key: found[key] for key in ours}, stock) for found in (ours, theirs, truth))
     for index, (our, their, true) in enumerate(zip(*groups, strict=True)):

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import fastbert
+from fastbert.model import internals
 from tests import DEVICE
 from tests.hf.models import CLASSES, LABELS, assert_same, batch, pair, without
 
@@ -22,10 +23,10 @@ def one_notice(reason):
 def assert_falls_back(models, inputs, reason):
     with one_notice(reason):
         for _ in range(2):
-            assert_same(*models, inputs, adjust=False)
+            assert_same(*models, inputs)
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", [*CLASSES, "DistilBertForMaskedLM", "RobertaModel", "ElectraForPreTraining"])
 def test_output_attentions(name):
     models, inputs = pair(name, attn_implementation="eager"), batch(name, "mixed") | {"output_attentions": True}
     assert_falls_back(models, inputs, "output_attentions")
@@ -117,6 +118,24 @@ def test_a_replaced_activation():
     for model in models:
         model.bert.encoder.layer[0].intermediate.intermediate_act_fn = nn.ReLU()
     assert_falls_back(models, batch(), "ReLU")
+
+
+def test_a_replaced_loss():
+    models = pair("DistilBertForMaskedLM")
+    for model in models:
+        model.mlm_loss_fct.label_smoothing = 0.2
+    assert_falls_back(models, batch("DistilBertForMaskedLM"), "loss of its own")
+
+
+def test_a_renamed_private_name_of_transformers_is_no_crash(monkeypatch):
+    monkeypatch.setattr(internals, "CAPTURING", "transformers.utils.renamed")
+    unknown = type("Unknown", (fastbert.BertModel,), {})
+    internals.allow_capturing(unknown, transformers.BertModel)
+    (stock, fused), inputs = pair("BertModel", attn_implementation="eager"), batch("BertModel")
+    fused.__class__ = unknown
+    assert_same(stock, fused, inputs)
+    with one_notice("output_attentions"), pytest.raises(RuntimeError, match="gives no attentions"):
+        fused(**inputs, output_attentions=True)
 
 
 def test_a_decoder_generates():

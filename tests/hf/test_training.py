@@ -2,14 +2,16 @@
 
 import pytest
 import torch
+import transformers
+import triton
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from fastbert.hf import padded
+import fastbert
 from fastbert.hf.places import find_places
 from fastbert.model import encoder
 from tests import DEVICE
 from tests.hf.models import CLASSES, assert_same, batch, pair, results
+from tests.model.test_launches import Launches
 
 
 def checkpointed(model, **options):
@@ -23,8 +25,8 @@ def test_checkpointing_recomputes_with_the_same_dropout(backend, reentrant, monk
     fused, inputs = pair(hidden_dropout_prob=0.2, num_hidden_layers=1)[1], batch()
     # The hook that checkpointing puts on the embeddings changes how their dropout is drawn.
     fused.bert.embeddings.dropout.p = 0.0
-    runs, select = [], encoder._select_rows
-    monkeypatch.setattr(encoder, "_select_rows", lambda *arguments: runs.append(1) or select(*arguments))
+    runs, select = [], encoder._run_layer
+    monkeypatch.setattr(encoder, "_run_layer", lambda *arguments: runs.append(1) or select(*arguments))
 
     def seeded(model):
         torch.manual_seed(1)
@@ -96,37 +98,42 @@ def test_torch_compile_keeps_the_fast_path():
     assert_same(stock, fused, batch("BertModel"))
 
 
-def test_padding_and_unread_rows_cost_no_matmuls(monkeypatch):
+def meta_gradient(model, inputs):
+    """Of one second-order step of MAML."""
+    weights = dict(model.named_parameters())
+    steps = torch.autograd.grad(model(**inputs).loss, list(weights.values()), create_graph=True)
+    moved = {name: weight - 0.05 * step for (name, weight), step in zip(weights.items(), steps, strict=True)}
+    return torch.autograd.grad(torch.func.functional_call(model, moved, (), inputs).loss, list(weights.values()))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "BertForMaskedLM"])
+def test_second_order_gradients_are_right_on_the_references(name, attention, monkeypatch):
     monkeypatch.setenv("FASTBERT_BACKEND", "torch")
-    with FlopCounterMode(display=False) as counter:
-        pair("BertForMaskedLM")[1](
-            **(
-                inputs := batch("BertForMaskedLM")
-                | {"labels": torch.full((4, 7), -100, device=DEVICE).index_fill(1, torch.tensor(0, device=DEVICE), 1)}
-            )
-        )
-    real, read, layer, keys = inputs["attention_mask"].sum(), 4, 4 * 32 * 32 + 2 * 32 * 48, 2 * 32 * 32
-    weights = real * (layer + keys) + read * (layer - keys + 32 * 32 + 32 * 50)
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.addmm] == 2 * weights
+    (stock, fused), inputs = pair(name, attn_implementation="eager"), batch(name)
+    fused.set_attn_implementation(attention)
+    torch.testing.assert_close(meta_gradient(fused, inputs), meta_gradient(stock, inputs), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("cpu", "gpu", "sentences", "packs"),
-    [
-        ("torch", "torch", 1, False),
-        ("torch", "torch", 9, True),
-        ("torch", "triton", 9, False),
-        ("torch", "triton", 19, True),
-        ("triton", "triton", 1, True),
-    ],
-)
-def test_small_unpadded_inference_calls_transformers_layers(cpu, gpu, sentences, packs, monkeypatch):
-    (stock, fused), inputs = pair(), {"input_ids": torch.randint(50, (sentences, 7), device=DEVICE)}
-    backends, packed, pack = iter([gpu, cpu]), [], padded._packed_states
-    monkeypatch.setattr(padded, "backend_for", lambda _: next(backends))
-    monkeypatch.setattr(padded, "_packed_states", lambda *arguments: packed.append(1) or pack(*arguments))
-    assert_same(stock.eval(), fused.eval(), inputs)
-    assert bool(packed) == packs
+def test_second_order_gradients_on_the_kernels_name_the_remedy(monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    with pytest.raises(RuntimeError, match="FASTBERT_BACKEND=torch"):
+        meta_gradient(pair(num_hidden_layers=1)[1], batch())
+
+
+def test_pre_training_on_a_ragged_batch_takes_at_most_450_launches_and_one_wait(monkeypatch):
+    """BERT-base in bf16 on meta tensors, which hold no values: any other wait for the device would raise."""
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    real = torch.arange(512) < torch.tensor([16, 512, 100, 333])[:, None]
+    waits = [real & (torch.rand(4, 512) < 0.15)]
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda _: waits.pop())
+    with torch.device("meta"):
+        model, ids = fastbert.BertForPreTraining(transformers.BertConfig()).bfloat16(), torch.zeros(4, 512).long()
+    launches = Launches()
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *call: launches.kernel(*call))
+    with launches:
+        model(ids, real, ids, labels=ids, next_sentence_label=ids[:, 0]).loss.backward()
+    assert launches.counts["attention_forward_kernel"] == 12 and launches.counts.total() <= 450, launches.counts
 
 
 def test_inference_with_no_graph(backend):
@@ -139,5 +146,5 @@ def test_masks_come_from_a_device_in_one_copy(monkeypatch):
     copies = []
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(1) or torch.ones_like(tensor, device="cpu"))
     masks = torch.ones(2, 3, 4, device="meta")
-    assert [len(places) for places in find_places(masks.shape[1:], masks.device, *masks, False)] == [12, 12, 0]
+    assert [len(places) for places in find_places(masks[0], *masks, False, longest_first=True)] == [12, 12, 0]
     assert len(copies) == 1

@@ -54,8 +54,8 @@ def check_deepspeed(stage, folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", SlowPathWarning)
-    # DeepSpeed would compile this on its first start.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # DeepSpeed would compile this on its first start. Reading the table would first try the compiler on every op.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     dist.init_process_group("gloo", f"file://{sys.argv[1]}/ranks", rank=int(os.environ["RANK"]), world_size=2)
     check_ddp()
     for stage in (2, 3):

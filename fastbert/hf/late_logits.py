@@ -1,0 +1,106 @@
+"""Masked-LM logits that training skips, and that are computed after all if somebody reads them."""
+
+from dataclasses import fields as dataclass_fields
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastbert.hf.support import has_hooks
+
+REMEDY = "set model.output_logits = True, or pass output_logits=True, to have them computed with the loss"
+
+
+class LateLogits:
+    """Stands among an output's items, where Accelerate and DDP hand it on untouched."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any], name: str) -> None:
+        self.model, self.inputs, self.name = model, inputs, name
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        self.versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
+        # Not every optimizer marks a weight as changed, so one weight's values stand for all.
+        self.weights = [(weight, weight.detach().clone()) for weight in _last_trained(model)]
+        self.with_grad, device = torch.is_grad_enabled(), tensors[0].device.type
+        device = device if torch.amp.is_autocast_available(device) else "cpu"
+        self.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+
+    def compute(self) -> Tensor:
+        same_inputs = all(tensor._version == version for tensor, version in self.versions)
+        if not same_inputs or not all(torch.equal(*pair) for pair in self.weights):
+            raise RuntimeError(f"training skipped the logits, and the weights or inputs have changed since: {REMEDY}")
+        # Who reads them once will do so again, and one pass is quicker than two.
+        self.model.output_logits = True
+        with torch.set_grad_enabled(self.with_grad), torch.autocast(*self.autocast):
+            return self.model.forward(**self.inputs | {"output_logits": True, "return_dict": True})[self.name]
+
+    def __repr__(self) -> str:
+        return f"<logits that training skipped: read them from the output by name, or {REMEDY}>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(repr(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError(repr(self))
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise TypeError(f"training skipped the logits: {REMEDY}")
+
+
+def _last_trained(module: nn.Module) -> list[Tensor]:
+    """The last parameter that learns, if any does. Under LoRA that is a B matrix, which moves from the first step."""
+    for child in reversed(module._modules.values()):
+        if child is not None and (found := _last_trained(child)):
+            return found
+    return [weight for weight in module._parameters.values() if weight is not None and weight.requires_grad][-1:]
+
+
+@cache
+def _late_class(stock: Any, name: str) -> Any:
+    """A subclass of an output class, in which reading the field `name` computes it."""
+
+    class Late(stock):
+        # Some versions of transformers read every field while they build an output.
+        built = False
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            vars(self)["built"] = True
+
+        def __getattribute__(self, attribute: str) -> Any:
+            value = super().__getattribute__(attribute)
+            if attribute != name or isinstance(value, Tensor) or not self.built:
+                return value
+            if value is None:
+                raise RuntimeError(f"training skipped the logits, and they cannot be computed now: {REMEDY}")
+            self[name] = logits = value.compute()
+            return logits
+
+        def __getitem__(self, key: Any) -> Any:
+            if key == 0:
+                return self.loss
+            if not isinstance(key, str):
+                getattr(self, name)
+            return getattr(self, name) if key == name else super().__getitem__(key)
+
+        def get(self, key: str, default: Any = None) -> Any:
+            return getattr(self, name) if key == name else super().get(key, default)
+
+        def __repr__(self) -> str:
+            return f"{stock.__name__}({', '.join(f'{key}={value!r}' for key, value in self.items())})"
+
+        def __reduce__(self) -> Any:
+            return stock, tuple(getattr(self, field.name) for field in dataclass_fields(self))
+
+    Late.__name__ = Late.__qualname__ = stock.__name__
+    return Late
+
+
+def with_late_logits(output_class: Any, fields: dict[str, Any], name: str, model: Any, inputs: dict[str, Any]) -> Any:
+    """The output of `model` for `inputs`. If its field `name` is None, reading that gives the logits or the remedy."""
+    if fields[name] is not None:
+        return output_class(**fields)
+    # nn.DataParallel and ZeRO-3 read every item of an output, and a second pass would miss what a hook did to it.
+    repeatable = not getattr(model, "_is_replica", False) and not has_hooks(model)
+    return _late_class(output_class, name)(**fields | {name: LateLogits(model, inputs, name) if repeatable else None})
