@@ -12,6 +12,7 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "ops": (commands.Ops, "time each kernel beside its rivals"),
     "profile": (commands.Profile, "split one step's time by part and by kernel"),
     "memory": (commands.Memory, "count a step's peak memory and the bytes that it moves, with no GPU"),
+    "registers": (commands.Registers, "list each kernel's registers and blocks a multiprocessor, with no GPU"),
     "data": (commands.Data, "time prepare and batch making"),
     "check": (check.Check, "test and measure a GPU in one run"),
     "report": (commands.Report, "turn result files into docs/performance.md and the README's headline"),

@@ -56,6 +56,20 @@ def draw_examples(workload: Workload, number: int) -> MaskedExamples:
     return MaskedExamples(ids, segments, lengths, rows, labels, classes)
 
 
+def take(examples: MaskedExamples, numbers: np.ndarray) -> MaskedExamples:
+    rows = ranges(offsets(examples.lengths)[numbers], examples.lengths[numbers])
+    labels, classes = _all_labels(examples)[rows], examples.next_sentence_label
+    masked = np.flatnonzero(labels != IGNORED)
+    ids, segments, lengths = examples.input_ids[rows], examples.token_type_ids[rows], examples.lengths[numbers]
+    return MaskedExamples(ids, segments, lengths, masked, labels[masked], None if classes is None else classes[numbers])
+
+
+def _all_labels(examples: MaskedExamples) -> np.ndarray:
+    labels = np.full_like(examples.input_ids, IGNORED)
+    labels[examples.label_rows] = examples.labels
+    return labels
+
+
 def padded(examples: MaskedExamples, length: int = 0) -> dict[str, Tensor]:
     """As transformers takes them, padded to the longest row or to `length`."""
     real = np.arange(max(length, examples.lengths.max())) < examples.lengths[:, None]
@@ -71,9 +85,7 @@ def padded(examples: MaskedExamples, length: int = 0) -> dict[str, Tensor]:
     if not real.all() or examples.next_sentence_label is None:
         arrays["attention_mask"] = real.astype(np.int64)
     if len(examples.labels):
-        labels = np.full_like(examples.input_ids, IGNORED)
-        labels[examples.label_rows] = examples.labels
-        arrays |= {"labels": pad(labels, IGNORED), "next_sentence_label": examples.next_sentence_label}
+        arrays |= {"labels": pad(_all_labels(examples), IGNORED), "next_sentence_label": examples.next_sentence_label}
     elif examples.next_sentence_label is not None:
         arrays["labels"] = examples.next_sentence_label
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -21,12 +21,12 @@ from benchmarks.workloads import HEADLINE, HOST_CASES, SWEEP, SYSTEMS, Workload
 from fastbert.errors import InputError, require
 
 DEFAULT_PARTS = (
-    *("tests", "pretrain", "base-128", "finetune-32", "base-ragged", "profile", "host"),
+    *("tests", "pretrain", "tune", "base-128", "finetune-32", "base-ragged", "profile", "host"),
     *("embed-ragged", "infer-1", "choices", "ops"),
 )
 FURTHER_PARTS = (
     *(name for name in HEADLINE if name not in DEFAULT_PARTS),
-    *("reduce-overhead", "max-autotune", "cudnn", "ops-large", "ops-awkward", "sweep", "memory", "data"),
+    *("reduce-overhead", "max-autotune", "cudnn", "ops-large", "ops-awkward", "sweep", "memory", "registers", "data"),
 )
 # What stands in for each workload where there is no GPU.
 CUT_DOWN = {
@@ -105,6 +105,12 @@ def run_pretraining(model: str, batch_size: int, steps: int, corpus: str | None)
     require(math.isfinite(last) and last < first, f"the loss went from {first:.3f} to {last:.3f}")
 
 
+def run_tuning() -> Iterator[Row]:
+    """The parts that follow use its choices, as a long run would, and record them."""
+    _run("fastbert", "tune", "--model", "base", "--seq_len", 128, "--batch_size", 256)
+    yield from ()
+
+
 def tests_part(gpu: bool, seconds: float) -> Part:
     """On a GPU the kernels run. With none they are compiled for an H100."""
     compiling, workers = "tests/kernels/test_compiling.py", str(max(1, min(12, (os.cpu_count() or 1) - 2)))
@@ -162,6 +168,7 @@ class Check(ResultSettings):
         parts |= {
             "tests": [tests_part(gpu, part_seconds)],
             "pretrain": [pretraining_part(gpu, self.data)],
+            "tune": [Part("benchmarks.check:run_tuning", {"kind": "tune"})] if gpu else [],
             "profile": [commands.profile_part(full, "fastbert", self.output)],
             "host": [commands.host_part(["pretrain", "finetune", "infer"], list(HOST_CASES), 10, gpu)],
             "choices": choices if gpu else choices[:1],
@@ -171,6 +178,7 @@ class Check(ResultSettings):
             "ops-awkward": [commands.ops_part([op], "awkward") for op in commands.OPS],
             "sweep": steps(SWEEP if gpu else ["tiny-128-b2", "tiny-256-b2"], "fastbert", "eager"),
             "memory": [commands.memory_part(sized["base-512"], system) for system in ("fastbert", "eager")],
+            "registers": [commands.registers_part(90)],
             "data": [commands.data_part(quick=not gpu)],
         }
         chosen = [part for name in dict.fromkeys(self.parts) for part in parts[name]]

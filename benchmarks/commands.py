@@ -1,11 +1,11 @@
 """Each command but `check`: its flags, and the parts that it runs. Light to import, for a quick `--help`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.parts import ROOT, Part
+from benchmarks.parts import ROOT, Part, Row
 from benchmarks.results import ResultSettings, has_gpu, record
 from benchmarks.workloads import HOST_CASES, HOST_JOBS, SYSTEMS, VARIANTS, Workload, expand
 from fastbert.errors import require
@@ -14,7 +14,7 @@ COMPILE_MODES = ("default", "reduce-overhead", "max-autotune")
 OPS = ("attention", "layer_norm", "softmax", "feed_forward", "embedding", "adamw", "lamb")
 SHAPES = ("base", "large", "awkward", "small")
 COUNTED = ("base-128", "base-512", "large-512", "base-ragged")
-COUNTED_SYSTEMS = ("fastbert", "fastbert-triton-matmul", "eager")
+COUNTED_SYSTEMS = ("fastbert", "fastbert-no-graphs", "fastbert-triton-matmul", "eager")
 
 
 def require_known(flag: str, names: Sequence[str], known: Sequence[str]) -> None:
@@ -141,10 +141,11 @@ class Profile(ResultSettings):
         record([profile_part(workload.name, self.system, self.output)], self)
 
 
-def memory_part(workload: str, system: str, card_gib: float | None = None) -> Part:
+def memory_part(workload: str, system: str, card_gib: float | None = None, by_part: bool = False) -> Part:
     labels = {"workload": workload, "system": system}
     flags = ["--no-compile", *(["--memory", str(card_gib)] if card_gib else [])]
-    return Part("benchmarks.memory:rows", {"kind": "memory"} | labels | {"card_gib": card_gib}, labels, flags)
+    arguments = labels | {"by_part": by_part}
+    return Part("benchmarks.memory:rows", {"kind": "memory"} | labels | {"card_gib": card_gib}, arguments, flags)
 
 
 @dataclass(kw_only=True)
@@ -167,12 +168,37 @@ class Memory(ResultSettings):
 
     def run(self) -> None:
         parts = [
-            memory_part(workload, system, card)
+            memory_part(workload, system, card, by_part=workload == self.workloads[0] and not card)
             for workload in self.workloads
             for system in filter(Workload.named(workload).suits, self.systems)
             for card in [None, *(self.card_gib if system.startswith("fastbert") else [])]
         ]
         record(parts, self)
+
+
+def registers_part(capability: int) -> Part:
+    return Part("benchmarks.commands:register_rows", {"kind": "registers"}, {"capability": capability})
+
+
+def register_rows(capability: int) -> Iterator[Row]:
+    from tests.kernels.compiling import compile_for
+
+    columns = {"name": "kernel", "candidate": "candidate", "warps": "warps", "registers": "registers"}
+    columns |= {"spilled": "spilled_bytes", "shared": "shared_bytes", "blocks": "blocks_a_multiprocessor"}
+    reports = sorted(compile_for(capability), key=lambda report: report["name"])
+    for values in dict.fromkeys(tuple(report[key] for key in columns) for report in reports):
+        yield {"for": f"sm_{capability}"} | dict(zip(columns.values(), values, strict=True))
+
+
+@dataclass(kw_only=True)
+class Registers(ResultSettings):
+    """Compile each kernel's candidates at BERT-base's shapes, and list what they take of a multiprocessor."""
+
+    capability: Literal[80, 86, 89, 90, 100, 120] = 90
+    """The card's compute capability: 80 is an A100, 89 an RTX 4090, 90 an H100 and 100 a B200. No card is needed."""
+
+    def run(self) -> None:
+        record([registers_part(self.capability)], self)
 
 
 def data_part(quick: bool, english: Sequence[str] = (), chinese: Sequence[str] = ()) -> Part:

@@ -7,6 +7,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -33,18 +34,21 @@ def _forward_and_backward(system: stock.Eager, batch: stock.Inputs) -> None:
     system.optimizer.zero_grad()
 
 
-def new_step(case: str, workload: Workload) -> Step:
-    model, system = new_model(workload), System
+def new_system(case: str, workload: Workload) -> System:
+    model = new_model(workload)
     if case in ENGINE_FLAGS:
-        system = partial(ours.OnEngine if workload.trains else ours.Embedding, **ENGINE_FLAGS[case])  # type: ignore
-    elif case == "dropin":
-        system = ours.DroppedIn if workload.trains else ours.DroppedInForward
-    else:
-        system = stock.Eager if workload.trains else inference.Forward
-    built = system(model, workload)
-    (batch,) = built.prepare([draw_examples(workload, 0)])
-    whole = case not in ("stock-backward", "dropin") or not workload.trains
-    return repeatable(partial(built.step if whole else partial(_forward_and_backward, built), batch), WARM_UP_STEPS)  # type: ignore[arg-type]
+        return (ours.OnEngine if workload.trains else ours.Embedding)(model, workload, **ENGINE_FLAGS[case])
+    if case == "dropin":
+        return (ours.DroppedIn if workload.trains else ours.DroppedInForward)(model, workload)
+    return (stock.Eager if workload.trains else inference.Forward)(model, workload)
+
+
+def new_step(case: str, workload: Workload, systems: ExitStack | None = None) -> Step:
+    system = (systems or ExitStack()).enter_context(new_system(case, workload))
+    (batch,) = system.prepare([draw_examples(workload, 0)])
+    if isinstance(system, stock.Eager) and case != "stock":
+        return repeatable(partial(_forward_and_backward, system, batch), WARM_UP_STEPS)
+    return repeatable(partial(system.step, batch), WARM_UP_STEPS)
 
 
 def cpu_seconds(step: Step) -> float:
@@ -56,13 +60,13 @@ def cpu_seconds(step: Step) -> float:
     return time.process_time() - start
 
 
-def job_rows(job: str, cases: Sequence[str], rounds: int) -> Iterator[Row]:
+def job_rows(job: str, cases: Sequence[str], rounds: int, systems: ExitStack) -> Iterator[Row]:
     workload, steps = Workload.named(HOST_JOBS[job]), {}
     cases = [case for case in cases if workload.trains or "deepspeed" not in case]
     rivals = {case: "stock-backward" if case == "dropin" and workload.trains else "stock" for case in cases}
     for case in [*dict.fromkeys(rivals.values()), *cases]:
         try:
-            steps[case] = new_step(case, workload)
+            steps[case] = new_step(case, workload, systems)
         except Exception as error:
             yield {"workload": job, "case": case, "error": reason(error)}
     gc.collect()
@@ -80,4 +84,5 @@ def job_rows(job: str, cases: Sequence[str], rounds: int) -> Iterator[Row]:
 
 def rows(jobs: Sequence[str], cases: Sequence[str], rounds: int) -> Iterator[Row]:
     for job in jobs:
-        yield from job_rows(job, cases, rounds)
+        with ExitStack() as systems:
+            yield from job_rows(job, cases, rounds, systems)

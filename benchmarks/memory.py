@@ -156,16 +156,17 @@ def traffic(step: Callable[[], object], shape: Shape) -> dict[str, Counter[str]]
     return parts
 
 
-def rows(workload: str, system: str) -> Iterator[Row]:
+def rows(workload: str, system: str, by_part: bool) -> Iterator[Row]:
     sizes = Workload.named(workload)
-    with choices_of(system):
-        counted = new_system(system, new_model(sizes), sizes)
+    with choices_of(system), new_system(system, new_model(sizes), sizes) as counted:
         (batch,) = counted.prepare([draw_examples(sizes, 0)])
         torch.cuda.reset_peak_memory_stats()
         # The second step holds the optimizer's state throughout.
         step = repeatable(partial(counted.step, batch), warm_up=2)
         row = counted.notes | {"peak_bytes": torch.cuda.max_memory_allocated()}
-        parts = traffic(step, shape_of(sizes, DTYPE.itemsize)) if system != "eager" else {}
+        # A graph's replay does not show its launches.
+        countable = system != "eager" and "graphs" not in row.get("plan", "")
+        parts = traffic(step, shape_of(sizes, DTYPE.itemsize)) if countable else {}
     yield row | sum(parts.values(), Counter())
-    for part, counts in sorted(parts.items(), key=lambda entry: -entry[1]["moved_bytes"]):
+    for part, counts in sorted(parts.items(), key=lambda entry: -entry[1]["moved_bytes"]) if by_part else ():
         yield {"kind": "traffic", "part": part} | counts

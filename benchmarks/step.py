@@ -23,10 +23,10 @@ from fastbert.errors import require
 from fastbert.train.meter import Meter, encoder_flops
 from fastbert.train.ranks import join_ranks
 
-# Of the loss, of a vector, and of each parameter's gradient, relative to their size.
-TOLERANCES = (
-    {"loss": 0.02, "vectors": 0.1, "gradient": 0.3} if ON_GPU else {"loss": 1e-4, "vectors": 1e-4, "gradient": 1e-3}
-)
+# Relative errors. In bf16, transformers' own BERT-base is off by 0.003, 0.013 and, in its worst parameter, 0.033.
+TOLERANCES = {"loss": 0.02, "vectors": 0.04, "gradient": 0.15}
+if not ON_GPU:
+    TOLERANCES = {"loss": 1e-4, "vectors": 1e-4, "gradient": 1e-3}
 # CUDA graphs are recorded on a shape's second visit.
 WARM_UP_ROUNDS = 3 if ON_GPU else 1
 
@@ -74,8 +74,8 @@ def expected(model: Any, workload: Workload, examples: MaskedExamples) -> tuple[
     return output.loss.detach().cpu(), {name: (1 - RECIPE.beta1) * p.grad.cpu() for name, p in model.named_parameters()}
 
 
-def _error(found: Tensor, truth: Tensor, floor: float = 1e-30) -> float:
-    return ((found - truth).norm().nan_to_num(torch.inf) / truth.norm().clamp(min=floor)).item()
+def _error(found: Tensor, truth: Tensor) -> float:
+    return ((found - truth).norm().nan_to_num(torch.inf) / truth.norm().clamp(min=1e-30)).item()
 
 
 def check(name: str, model: Any, workload: Workload) -> float:
@@ -84,15 +84,14 @@ def check(name: str, model: Any, workload: Workload) -> float:
     workload = replace(workload, sequences=4, shortest=min(workload.shortest, longest), longest=longest)
     model, examples = probe_model(model), draw_examples(workload, 0)
     truth, moments = expected(model, workload, examples)
-    system = new_system(name, model, workload)
     # Compiling for this one step would double the slowest part of a run.
-    with torch.compiler.set_stance("force_eager"):
+    with new_system(name, model, workload) as system, torch.compiler.set_stance("force_eager"):
         result = system.run(system.prepare([examples]), 1)
+        found = system.first_moments() if workload.trains else {}
     what, error = "loss" if workload.trains else "vectors", _error(result, truth)
     require(error <= TOLERANCES[what], f"with dropout off, it is {error:.1e} away from transformers in its {what}")
     if not workload.trains:
         return error
-    found = system.first_moments()
     # Softmax ignores the keys' bias, so its gradient is nothing but rounding.
     errors = {name: _error(found[name], moments[name]) for name in moments if not name.endswith("key.bias")}
     worst = max(errors, key=errors.__getitem__)
@@ -109,9 +108,9 @@ def checked_system(name: str, workload: Workload, compile_mode: str | None = Non
     with ours.choices_of(name):
         error = check(name, model, workload)
         gc.collect()
-        system = new_system(name, model, workload, compile_mode)
-        system.notes["relative_error"] = error
-        yield system
+        with new_system(name, model, workload, compile_mode) as system:
+            system.notes["relative_error"] = error
+            yield system
 
 
 def time_rounds(system: System, batches: list[Any], rounds: int) -> list[float]:

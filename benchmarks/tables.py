@@ -58,6 +58,7 @@ def _step(row: Row, result: Result) -> Cells:
         "System": row["system"],
         "Compile mode": row["compile_mode"] or "",
         "Attention": row.get("attention", ""),
+        "Plan": row.get("plan", ""),
         "Tokens/s": f"{row['tokens_per_s']:,.0f}",
         "fastbert's speed-up": _ratio(ours, row, "tokens_per_s"),
         "Goal on an H100": f"{goal:,}" if goal else "",

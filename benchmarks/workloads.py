@@ -68,6 +68,10 @@ class Workload:
         return self.shortest < self.longest
 
     @property
+    def mean_length(self) -> float:
+        return MRPC_MEAN if self.job == "finetune" else (self.shortest + self.longest) / 2
+
+    @property
     def trains(self) -> bool:
         return self.job not in ("embed", "infer")
 

@@ -38,6 +38,14 @@ def pytest_collection_modifyitems(items):
                     item.add_marker(pytest.mark.skip(f"needs {count} CUDA device(s)"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests neither read nor change what the user's card was tuned to."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FASTBERT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def nullgpu():
     """The null GPU's counters of launches and waits. A real card has none."""

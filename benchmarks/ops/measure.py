@@ -15,8 +15,8 @@ from benchmarks.systems.base import compiled
 from benchmarks.systems.ours import choices_of
 from benchmarks.timing import DTYPE, ON_GPU, phase_seconds
 from benchmarks.workloads import Workload
+from fastbert.doctor import relative_error
 from fastbert.errors import require
-from fastbert.kernel_checks import relative_error
 
 RATE = 0.1
 TOLERANCE = 0.03 if ON_GPU else 1e-4

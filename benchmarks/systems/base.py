@@ -1,6 +1,7 @@
 """What is asked of a system, and the training recipe that all of them follow."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -48,10 +49,11 @@ def fused_adamw(parameters: Sequence[Tensor]) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, LR, (RECIPE.beta1, RECIPE.beta2), RECIPE.eps, fused=True)
 
 
-class System:
-    """Takes over `model`, which is in fp32 on the host."""
+class System(ExitStack):
+    """Takes over `model`, which is in fp32 on the host. As a context, it lets go of what it holds."""
 
     def __init__(self, model: Any, workload: Workload) -> None:
+        super().__init__()
         self.model, self.workload = model, workload
         self.notes: dict[str, Any] = {"compile_mode": None}
 

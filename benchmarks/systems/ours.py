@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 import fastbert
+from benchmarks.batches import MASK_RATE, take
 from benchmarks.parts import environment
 from benchmarks.systems.base import LR, System, pin
 from benchmarks.systems.inference import Forward
 from benchmarks.systems.stock import Eager
 from benchmarks.workloads import Workload
-from fastbert.data.ragged import offsets, ranges
 from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.infer.runner import Runner
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.tasks import pretraining
 from fastbert.tasks.finetuning.sentences import Classify
-from fastbert.train.engine import Engine
-from fastbert.train.plan import Load, plan_training
+from fastbert.train.engine import started_engine
+from fastbert.train.plan import Load
 from fastbert.train.ranks import join_ranks
 from fastbert.train.settings import EngineSettings
 
@@ -42,17 +42,26 @@ class OnEngine(System):
         self.to_batch = _class_batch if finetuning else pretraining.to_batch
         # The task's loss reads the model and the batch alone, so it needs no file.
         loss_sums = object.__new__(Classify).loss_sums if finetuning else pretraining.loss_sums
-        settings = EngineSettings(batch_size=workload.sequences, micro_batch_size=workload.sequences, **flags)
-        load = Load(workload.longest, (workload.shortest + workload.longest) / 2, 0.0 if finetuning else 0.15)
-        plan = plan_training(model, settings, join_ranks(), load, 20_000)
-        self.engine = Engine(model, loss_sums, settings, join_ranks(), plan)
+        load = Load(workload.longest, workload.mean_length, 0.0 if finetuning else MASK_RATE)
+        settings = EngineSettings(batch_size=workload.sequences, **flags)
+        # So short a run uses what `fastbert tune` has cached, and tunes nothing itself.
+        self.engine = self.enter_context(started_engine(model, loss_sums, settings, join_ranks(), load, steps=100))
+        plan = self.engine.plan
+        words = [f"{plan.passes} x {plan.micro_size}", *["recompute"] * plan.recompute, *["graphs"] * plan.graphs]
+        self.notes |= {"plan": ", ".join(words), "tuning": self.engine.tuning}
 
-    def prepare(self, examples: Sequence[MaskedExamples]) -> list[Batch]:
-        batches = map(self.to_batch, examples)
-        return [(batch.rounded_up() if self.engine.plan.graphs else batch).map(pin) for batch in batches]
+    def prepare(self, examples: Sequence[MaskedExamples]) -> list[list[Batch]]:
+        plan = self.engine.plan
 
-    def step(self, batch: Batch) -> Tensor:
-        return self.engine.step([batch], LR).sum()
+        def one_pass(part: MaskedExamples) -> Batch:
+            batch = self.to_batch(part)
+            return (batch.rounded_up() if plan.graphs else batch).map(pin)
+
+        passes = np.array_split(np.arange(self.workload.sequences), plan.passes)
+        return [[one_pass(take(step, numbers)) for numbers in passes] for step in examples]
+
+    def step(self, batch: list[Batch]) -> Tensor:
+        return self.engine.step(batch, LR).sum()
 
     def first_moments(self) -> dict[str, Tensor]:
         return self.engine.optimizer.collect("mean")
@@ -73,12 +82,10 @@ class Embedding(System):
         return [self._batches(texts) for texts in examples]
 
     def _batches(self, examples: MaskedExamples) -> tuple[list[Batch], np.ndarray]:
-        order, starts, batches = np.argsort(-examples.lengths), offsets(examples.lengths), []
+        order = np.argsort(-examples.lengths)
         groups = examples.lengths[order].cumsum() // self.runner.pass_tokens
-        for numbers in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
-            rows = ranges(starts[numbers], examples.lengths[numbers])
-            ids, segments = examples.input_ids[rows], examples.token_type_ids[rows]
-            batches.append(Batch.pack(ids, segments, examples.lengths[numbers], counts=(len(numbers),)).map(pin))
+        parts = [take(examples, numbers) for numbers in np.split(order, np.flatnonzero(np.diff(groups)) + 1)]
+        batches = [Batch.pack(x.input_ids, x.token_type_ids, x.lengths, counts=(len(x.lengths),)) for x in parts]
         return batches, order.argsort()
 
     def step(self, batch: tuple[list[Batch], np.ndarray]) -> Tensor:

@@ -58,7 +58,8 @@ class Eager(System):
         return loss.detach()
 
     def first_moments(self) -> dict[str, Tensor]:
-        return {name: self.optimizer.state[weight]["exp_avg"].cpu() for name, weight in self.model.named_parameters()}
+        state = self.optimizer.state
+        return {name: state[p].get("exp_avg", torch.zeros(())).cpu() for name, p in self.model.named_parameters()}
 
 
 class Compiled(Eager):

@@ -1,9 +1,20 @@
+import functools
 import json
 
 import pytest
 import torch
 
+from benchmarks import batches, timing
 from benchmarks.__main__ import main
+
+measured_once = functools.cache(timing.ceilings)
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """Nearly all of a tiny model is its word table."""
+    monkeypatch.setattr(batches, "sized_config", functools.partial(batches.sized_config, vocab_size=1210))
+    monkeypatch.setattr(timing, "ceilings", measured_once)
 
 
 @pytest.fixture

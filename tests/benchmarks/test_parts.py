@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from benchmarks import results
+from benchmarks import results, timing
 from benchmarks.parts import Part, reason
 from fastbert.errors import InputError
 
@@ -61,3 +61,11 @@ def test_only_our_own_failure_fails_the_command(part, tmp_path):
 
 def test_a_reason_names_no_folder():
     assert reason(OSError("cannot load /home/me/lib/x.so: 3/4\nmore")) == "OSError: cannot load x.so: 3/4"
+
+
+def test_no_speed_is_kept_from_the_null_gpu(part, tmp_path, monkeypatch):
+    null_gpu = {"device": "null GPU sm_90", "versions": {}, "method": "m"}
+    monkeypatch.setattr(timing, "machine", lambda: iter([null_gpu]))
+    settings = results.ResultSettings(output=str(tmp_path / "result.json"), isolate=False)
+    results.record([part("", kind="step", system="eager", tokens_per_s=5.0)], settings)
+    assert json.loads((tmp_path / "result.json").read_text())["rows"] == [{"kind": "rehearsed", "system": "eager"}]

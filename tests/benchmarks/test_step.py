@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import step
 from benchmarks.batches import draw_examples, new_model
-from benchmarks.systems import tuned
+from benchmarks.systems import ours, tuned
 from benchmarks.timing import ON_GPU
 from benchmarks.workloads import HEADLINE, SYSTEMS, Workload
 from fastbert.errors import InputError
@@ -33,11 +33,22 @@ def test_inference_beside_transformers_and_sentence_transformers(bench):
 
 @pytest.mark.parametrize(
     ("name", "system"),
-    [*(("tiny-ragged-b4", system) for system in SYSTEMS), ("tiny-16-b4", "tuned"), ("dropin-ragged-tiny", "fastbert")],
+    [
+        *(("tiny-ragged-b4", system) for system in SYSTEMS),
+        ("tiny-16-b4", "tuned"),
+        ("dropin-ragged-tiny", "fastbert"),
+        ("tiny-16-b4", "fastbert-zero-2"),
+    ],
 )
 def test_every_system_has_transformers_gradients_in_pretraining(name, system):
     workload = Workload.named(name)
     assert step.check(system, new_model(workload), workload) <= step.TOLERANCES["gradient"]
+
+
+def test_a_step_in_several_passes_has_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(ours, "new_system", lambda name, *rest: ours.OnEngine(*rest, micro_batch_size=3))
+    workload = Workload.named("tiny-ragged-b4")
+    assert step.check("fastbert", new_model(workload), workload) <= step.TOLERANCES["gradient"]
 
 
 @pytest.mark.parametrize("name", ["tiny-16-b4", "finetune-4-tiny", "embed-ragged-tiny", "infer-1-tiny"])
@@ -71,8 +82,7 @@ def test_every_system_trains_by_the_same_recipe():
     model, examples = step.probe_model(new_model(workload)), [draw_examples(workload, 0)]
 
     def loss_after(steps, name):
-        system = step.new_system(name, copy.deepcopy(model), workload)
-        with torch.compiler.set_stance("force_eager"):
+        with step.new_system(name, copy.deepcopy(model), workload) as system, torch.compiler.set_stance("force_eager"):
             return system.run(system.prepare(examples), steps).item()
 
     expected = loss_after(3, "compiled")

@@ -26,3 +26,8 @@ def product_kernel(A, B, C, SIZE: tl.constexpr, DEPTH: tl.constexpr):
 @triton.jit
 def copy_kernel(source, target):
     target.store([0, 0], source.load([0, 0]))
+
+
+@triton.jit
+def double_kernel(X, BLOCK: tl.constexpr):
+    tl.store(X + tl.arange(0, BLOCK), 2 * tl.load(X + tl.arange(0, BLOCK)))

@@ -1,3 +1,0 @@
-from fastbert.doctor import relative_error
-
-__all__ = ["relative_error"]
