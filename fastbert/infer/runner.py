@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fastbert.errors import require
 from fastbert.model.batch import Batch
+from fastbert.model.families import layers_of
+from fastbert.train.flat import FlatLayer
 from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.plan import inference_tokens
 from fastbert.train.ranks import Ranks
@@ -25,6 +27,11 @@ class Runner:
         self.pass_tokens = inference_tokens(model, ranks, dtype)
         """The tokens in a pass that fits, and beyond which none is faster."""
         self.model = model.to(self.device, dtype).eval()
+        # Q, K and V are joined once, and not in every pass.
+        layers = layers_of(model.base_model)
+        for depth, layer in enumerate(layers):
+            layers[depth] = FlatLayer(layer, "", ranks=1)
+            layers[depth].fix()
         self.graphs: Graphs | None = None
         if self.device.type == "cuda" and cuda_graphs:
             self.graphs = Graphs("inference", self.device, cuda_graphs == "auto", (), rounding_tolerance(dtype))

@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 class FlatWeights(nn.Module):
     """Owns `parameters`, which it takes out of `module`.
 
-    Once `fix`ed, it lends the same views in every call, and gradients go straight to a flat buffer. Otherwise, as
+    Once `fix`ed, it lends the same views in every call, and gradients may go straight to a flat buffer. Otherwise, as
     under ZeRO-3, a call is what gathers the weights, and their gradient goes to `flat` through autograd.
     """
 
@@ -70,9 +70,12 @@ class FlatWeights(nn.Module):
             slot.view(flat).copy_(tensors[slot.name])
         return flat
 
-    def fix(self, gradient: Tensor, accumulate: bool, on_written: Callable[[], None]) -> None:
+    def fix(self) -> None:
         """`flat` must not move after this."""
         self.views = [slot.view(self.flat.detach()) for slot in self.lent]
+
+    def write_gradients_to(self, gradient: Tensor, accumulate: bool, on_written: Callable[[], None]) -> None:
+        self.fix()
         self.sink = GradientSink([slot.view(gradient) for slot in self.lent], accumulate, on_written)
 
 
@@ -82,6 +85,8 @@ class FlatModel(FlatWeights):
     def __init__(self, model: Any, ranks: int) -> None:
         layers = layers_of(model.base_model)
         prefix = next(name for name, module in model.named_modules() if module is layers)
+        if not all(parameter.requires_grad for parameter in layers.parameters()):
+            raise ValueError("the engine trains whole layers, and this model has frozen weights in them")
         for depth, layer in enumerate(layers):
             layers[depth] = FlatLayer(layer, f"{prefix}.{depth}.", ranks)
         held = {layer.flat for layer in layers}
@@ -106,8 +111,6 @@ class FlatModel(FlatWeights):
 class FlatLayer(FlatWeights, WeightHolder):
     def __init__(self, layer: nn.Module, prefix: str, ranks: int) -> None:
         parameters = layer_parameters(parts_of(layer))
-        if not all(parameter.requires_grad for parameter in parameters):
-            raise ValueError(f"{prefix}* has frozen weights, and the engine trains whole layers")
         super().__init__(layer, parameters, prefix, ranks)
         self.recompute = self.regather_for_backward = False
         weight, bias = self.lent[0], self.lent[3]
@@ -117,7 +120,7 @@ class FlatLayer(FlatWeights, WeightHolder):
             self.lent[:6] = joined
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self.sink:
+        if self.views:
             return function(LayerWeights(self.views, self.sink, self.recompute), *arguments)
         weights = LayerWeights(_Unflatten.apply(self.flat, self.lent), None, self.recompute)
         with self._saving_addresses() if self.regather_for_backward else contextlib.nullcontext():

@@ -1,13 +1,14 @@
 """The optimizer's state on this rank: its step, and its exchange with whole tensors under transformers' names."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fastbert.train.apex import ApexStep
-from fastbert.train.flat import FlatWeights
+from fastbert.train.flat import FlatWeights, Slot
 from fastbert.train.partition import Unpartitioned
 from fastbert.train.settings import EngineSettings
 from fastbert_kernels.backend import backend_for
@@ -19,17 +20,27 @@ MOST_LOSS_SCALE = 2.0**24
 LOSS_SCALE_WINDOW = 1000
 
 
+def _slots_of(group: list[FlatWeights]) -> list[Slot]:
+    starts = accumulate((unit.size for unit in group), initial=0)
+    return [
+        slot._replace(start=start + slot.start, end=start + slot.end)
+        for unit, start in zip(group, starts, strict=False)
+        for slot in unit.slots
+    ]
+
+
 class Optimizer:
     def __init__(self, partition: Unpartitioned, settings: EngineSettings) -> None:
         self.units, self.partition, self.settings, self.ranks = partition.units, partition, settings, partition.ranks
+        self.layouts = [_slots_of(group) for group in partition.groups]
         self.shards: list[Shard] = []
         self.tensors = 0
-        for unit, master, weights in zip(self.units, partition.masters(), partition.weights(), strict=True):
+        for slots, master, weights in zip(self.layouts, partition.masters(), partition.weights(), strict=True):
             # Through `.data`, so that DeepSpeed's own hold on the master weights moves with them.
             master.data = self._home(master.detach())
             moments = [self._home(torch.zeros_like(master.data)) for _ in range(2)]
-            self.shards.append(Shard(master.data, moments[0], moments[1], weights, self._pieces(unit, len(weights))))
-            self.tensors += len(unit.slots)
+            self.shards.append(Shard(master.data, moments[0], moments[1], weights, self._pieces(slots, len(weights))))
+            self.tensors += len(slots)
         self.scales_loss = self.shards[0].weights.dtype == torch.float16
         # They stay on the device: reading one would make the host wait for the step.
         self.counters = {
@@ -60,11 +71,11 @@ class Optimizer:
     def _home(self, state: Tensor) -> Tensor:
         return state.cpu().pin_memory() if self.settings.offload and self.ranks.device.type == "cuda" else state
 
-    def _pieces(self, unit: FlatWeights, size: int) -> list[Piece]:
+    def _pieces(self, slots: list[Slot], size: int) -> list[Piece]:
         first = self.ranks.rank * size if self.spread else 0
         pieces = [
             Piece(max(slot.start - first, 0), min(slot.end - first, size), number, decays=len(slot.shape) > 1)
-            for number, slot in enumerate(unit.slots, start=self.tensors)
+            for number, slot in enumerate(slots, start=self.tensors)
         ]
         return [piece for piece in pieces if piece.start < piece.end]
 
@@ -93,21 +104,21 @@ class Optimizer:
     def collect(self, kind: str) -> dict[str, Tensor]:
         """Whole `master`, `mean` or `variance` tensors in the leader's host memory. Every rank must call it."""
         tensors: dict[str, Tensor] = {}
-        for unit, shard in zip(self.units, self.shards, strict=True):
+        for slots, shard in zip(self.layouts, self.shards, strict=True):
             flat = getattr(shard, kind).to(self.ranks.device)
             if self.spread:
-                mine, flat = flat, flat.new_empty(unit.size)
+                mine, flat = flat, flat.new_empty(len(flat) * self.ranks.count)
                 dist.all_gather(list(flat.chunk(self.ranks.count)), mine)
             if self.ranks.leader:
-                tensors |= {slot.name: slot.view(flat).to("cpu", copy=True) for slot in unit.slots}
+                tensors |= {slot.name: slot.view(flat).to("cpu", copy=True) for slot in slots}
         return tensors
 
     def distribute(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
         """The inverse of `collect`, for any number of ranks. Only the leader's `tensors` are read."""
-        for unit, shard in zip(self.units, self.shards, strict=True):
-            flat = (unit.flatten(tensors) if self.ranks.leader else torch.empty(unit.size)).to(self.ranks.device)
+        for group, shard in zip(self.partition.groups, self.shards, strict=True):
+            flat = torch.cat([unit.flatten(tensors) if self.ranks.leader else torch.empty(unit.size) for unit in group])
             if self.ranks.count > 1:
-                dist.broadcast(flat, 0)
+                dist.broadcast(flat := flat.to(self.ranks.device), 0)
             mine = flat.chunk(self.ranks.count)[self.ranks.rank] if self.spread else flat
             getattr(shard, kind).copy_(mine)
             if kind == "master":

@@ -23,23 +23,41 @@ class Unpartitioned:
 
     def __init__(self, model: FlatModel, ranks: Ranks, plan: Plan) -> None:
         self.model, self.units, self.ranks, self.plan = model.to(ranks.device, plan.dtype), model.units, ranks, plan
+        self.groups = [[unit] for unit in self.units]
+        """The units that lie end to end in each tensor of `masters`, `weights` and `gradients`."""
         self.buffers: list[Tensor] = []
         self.start()
 
     def start(self) -> None:
+        # In one group the optimizer takes two launches. Offloaded state must visit the device a unit at a time.
+        self.groups = self.groups if self.plan.offload else [self.units]
+        self.group_weights = [torch.cat([unit.flat.detach() for unit in group]) for group in self.groups]
+        for unit, weights in zip(self.units, self._by_unit(self.group_weights), strict=True):
+            unit.flat.data = weights
+        self.sums = self.new_buffers()
+
+    def _by_unit(self, tensors: list[Tensor]) -> list[Tensor]:
+        sizes = ([unit.size for unit in group] for group in self.groups)
+        return [part for tensor in tensors for part in tensor.split(next(sizes))]
+
+    def new_buffers(self) -> list[Tensor]:
+        """Gives each unit its own, and returns them by group."""
         dtype = torch.float32 if self.plan.passes > 1 or self.ranks.count > 1 else self.plan.dtype
-        self.use_buffers([unit.flat.new_zeros(unit.size, dtype=dtype) for unit in self.units], self.plan.passes > 1)
+        sizes = [sum(unit.size for unit in group) for group in self.groups]
+        wholes = [torch.zeros(size, dtype=dtype, device=self.ranks.device) for size in sizes]
+        self.use_buffers(self._by_unit(wholes), accumulate=self.plan.passes > 1)
+        return wholes
 
     def use_buffers(self, buffers: list[Tensor], accumulate: bool) -> None:
         self.buffers = buffers
         for number, (unit, buffer) in enumerate(zip(self.units, buffers, strict=True)):
-            unit.fix(buffer, accumulate, partial(self.on_written, number))
+            unit.write_gradients_to(buffer, accumulate, partial(self.on_written, number))
 
     def masters(self) -> list[Tensor]:
-        return [unit.flat.detach().to(torch.float32, copy=True) for unit in self.units]
+        return [weights.to(torch.float32, copy=True) for weights in self.weights()]
 
     def weights(self) -> list[Tensor]:
-        return [unit.flat.detach() for unit in self.units]
+        return self.group_weights
 
     def begin_step(self) -> None:
         if self.plan.passes > 1:
@@ -59,7 +77,7 @@ class Unpartitioned:
 
     def gradients(self) -> list[Tensor]:
         """For `masters`, summed over passes and ranks."""
-        return self.buffers
+        return self.sums
 
     def publish_weights(self) -> None:
         """Let every rank see the slices that each has just written."""

@@ -39,6 +39,7 @@ class Plan:
     """The ZeRO stage, or None for no DeepSpeed."""
     passes: int
     micro_size: int
+    offload: bool = False
     recompute: bool = False
     """Save less for backward, at about 3% of the time."""
     whole_gradients: bool = True
@@ -122,7 +123,7 @@ def plan_training(model: Any, settings: EngineSettings, ranks: Ranks, load: Load
     share = -(-settings.batch_size // ranks.count)
     largest = settings.micro_batch_size or max(1, MOST_TOKENS[ranks.device.type] // load.most_tokens)
     stage = zero_stage(settings, ranks)
-    plan = Plan(ranks.dtype(settings.precision), stage, 1, share, graphs=ordered)
+    plan = Plan(ranks.dtype(settings.precision), stage, 1, share, settings.offload, graphs=ordered)
     if stage == 2 and ranks.count > 1 and not ordered and footprint.state(plan) > memory / 2:
         plan = replace(plan, whole_gradients=False)
 

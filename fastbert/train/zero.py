@@ -120,8 +120,7 @@ class Replicated(OnDeepSpeed):
         self.overlapping = False
         self.in_flight: deque[tuple[Any, Tensor, Tensor]] = deque()
         if self.plan.whole_gradients:
-            super().start()
-            self.sums = [self.own_part(buffer) for buffer in self.buffers]
+            self.sums = [self.own_part(buffer) for buffer in self.new_buffers()]
             return
         # Layers take turns in two buffers: one is written while the other is sent.
         rest, *turns = (unit.flat.new_zeros(unit.size, dtype=torch.float32) for unit in self.units[:3])
@@ -175,8 +174,8 @@ class Replicated(OnDeepSpeed):
         self._wait(leaving=0)
         super().end_step(update)
 
-    def gradients(self) -> list[Tensor]:
-        return self.sums
+    def weights(self) -> list[Tensor]:
+        return [unit.flat.detach() for unit in self.units]
 
 
 class ShardedState(Replicated):

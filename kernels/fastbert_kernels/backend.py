@@ -1,6 +1,5 @@
 """Triton or PyTorch, decided in one place, and the one way that a kernel is launched."""
 
-import functools
 import logging
 import os
 import warnings
@@ -17,37 +16,37 @@ KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 log = logging.getLogger(__name__)
 
 
-_stored_name = functools.cache(os.environ.encodekey)
-
-
 def choice(variable: str, *allowed: str) -> str:
     """The value of an environment variable, or the first allowed value if it is unset."""
     # It is read for each layer, and `os.environ.get` would raise and catch two exceptions whenever it is unset.
-    stored = os.environ._data.get(_stored_name(variable))  # type: ignore[attr-defined]
+    stored = os.environ._data.get(variable.encode() if os.name == "posix" else variable)  # type: ignore[attr-defined]
     value = os.fsdecode(stored) if stored else allowed[0]
     if value not in allowed:
         raise ValueError(f"{variable} is {value!r}: choose from {', '.join(allowed)}")
     return value
 
 
-@functools.cache
 def from_ampere_on(device: torch.device) -> bool:
     """Older cards have no bf16, and too little shared memory for the kernels' tiles."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-@functools.cache
+_suited: dict[torch.device, bool] = {}
+
+
 def _kernels_suit(device: torch.device) -> bool:
-    """Cached, so that an older card is mentioned once."""
-    if device.type == "cuda" and not from_ampere_on(device) and os.environ.get("RANK", "0") == "0":
-        card = torch.cuda.get_device_name(device)
-        log.warning("fastbert: %s is older than Ampere, so it runs PyTorch's operators and not the kernels", card)
-    return from_ampere_on(device)
+    """Kept in a plain dict, which torch.compile can trace. An older card is mentioned once."""
+    if device not in _suited:
+        _suited[device] = from_ampere_on(device)
+        if not _suited[device] and os.environ.get("RANK", "0") == "0" and not torch.compiler.is_compiling():
+            card = torch.cuda.get_device_name(device)
+            log.warning("fastbert: %s is older than Ampere, so it runs PyTorch's operators and not the kernels", card)
+    return _suited[device]
 
 
 def backend_for(device: torch.device) -> str:
     backend = choice("FASTBERT_BACKEND", "auto", "torch", "triton")
-    if backend == "torch" or (backend == "auto" and not _kernels_suit(device)):
+    if backend == "torch" or (backend == "auto" and not (device.type == "cuda" and _kernels_suit(device))):
         return "torch"
     if HAS_TRITON:
         return "triton"

@@ -56,7 +56,7 @@ def test_a_flattened_model_matches_transformers(backend, way):
     flat, batch, written = FlatModel(model, ranks=3), to_batch(examples), []
     buffers = [torch.full_like(unit.flat, torch.nan) for unit in flat.units]
     for unit, buffer in zip(flat.units, buffers, strict=True) if way != "through autograd" else ():
-        unit.fix(buffer, False, lambda unit=unit: written.append(unit))
+        unit.write_gradients_to(buffer, False, lambda unit=unit: written.append(unit))
         unit.recompute = way == "recomputing"
     assert len(batch.rounded_up().input_ids) > len(batch.input_ids)
     loss = flat(mean_loss, batch.rounded_up() if way == "with slack" else batch)

@@ -36,7 +36,7 @@ def test_forward_and_backward_take_at_most_360_launches_and_no_sync(monkeypatch,
     with torch.device("meta"):
         model = FlatModel(BertForPreTraining(sized_config("base")), ranks=1).bfloat16()
     for unit in model.units:
-        unit.fix(torch.empty_like(unit.flat), False, lambda: None)
+        unit.write_gradients_to(torch.empty_like(unit.flat), False, lambda: None)
     batch = RandomSource(longest, 30_522).batch(range(32)).to(torch.device("meta"))
     launches = Launches()
     with launches, mock.patch.object(triton.KernelInterface, "__getitem__", lambda *call: launches.kernel(*call)):

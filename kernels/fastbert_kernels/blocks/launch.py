@@ -7,13 +7,13 @@ autocast, where the residual stream stays in fp32.
 The positional parameters are those of the registered operators, which take nothing but tensors and numbers.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fastbert_kernels.blocks.weights import BlockWeights
 from fastbert_kernels.layer_norm import launch as layer_norm
 from fastbert_kernels.linear.launch import Save, gelu_linear_backward, linear_gelu
 from fastbert_kernels.sequences import Sequences
@@ -21,26 +21,28 @@ from fastbert_kernels.sums import Unfinished, add_product, finish_sums
 from fastbert_kernels.varlen_attention.launch import Attention
 
 
-class WeightGradients(NamedTuple):
-    """Where a backward puts the gradients of a half-layer's weights. A matrix that is None gets none."""
+class WeightGradients:
+    """Where a backward puts the gradients of a half-layer's BlockWeights. A matrix that is None gets none.
 
-    tensors: BlockWeights
-    accumulate: bool
-    unfinished: list[Unfinished]
-    """The vectors' gradients wait here as partial sums, so that one launch can finish a whole layer's."""
+    The vectors' gradients wait in `unfinished` as partial sums, so that one launch can finish a whole layer's.
+    """
+
+    def __init__(self, tensors: Sequence[Any], accumulate: bool, unfinished: list[Unfinished]) -> None:
+        self.in_weight, self.in_bias, self.out_weight, self.out_bias, self.norm_weight, self.norm_bias = tensors
+        self.tensors, self.overwrite, self.unfinished = tensors, not accumulate, unfinished
 
     @classmethod
     def new(cls, in_weight: Tensor, out_weight: Tensor, norm_weight: Tensor) -> "WeightGradients":
         first = (torch.empty_like(in_weight), in_weight.new_empty(in_weight.shape[0]), torch.empty_like(out_weight))
-        return cls(BlockWeights._make([*first, *(torch.empty_like(norm_weight) for _ in range(3))]), False, [])
+        return cls([*first, *(torch.empty_like(norm_weight) for _ in range(3))], False, [])
 
-    def finished(self) -> BlockWeights:
+    def finished(self) -> Sequence[Tensor]:
         finish_sums(self.unfinished)
         return self.tensors
 
     def of_matrix(self, target: Tensor | None, grad_out: Tensor, inputs: Tensor) -> None:
         if target is not None:
-            add_product(target, grad_out.t(), inputs, overwrite=not self.accumulate)
+            add_product(target, grad_out.t(), inputs, self.overwrite)
 
 
 def _norm_backward(
@@ -48,9 +50,9 @@ def _norm_backward(
     seed: Tensor | None, into: WeightGradients,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradients of the residual and of the last matmul's output, in the type of `like`."""
-    grad_out, targets = torch.empty_like(like), into.tensors
+    grad_out = torch.empty_like(like)
     grad_x, partials = layer_norm.backward_partials(grad, normalized, inverse_std, weight, rate, seed, grad_out)
-    into.unfinished.append((partials, (targets.norm_weight, targets.norm_bias, targets.out_bias)))
+    into.unfinished.append((partials, (into.norm_weight, into.norm_bias, into.out_bias)))
     return grad_x, grad_out
 
 
@@ -74,9 +76,9 @@ def feed_forward_backward(
     grads = into or WeightGradients.new(in_weight, out_weight, norm_weight)
     grad_x, grad_out = _norm_backward(grad, x_low, normalized, inverse_std, norm_weight, rate, seed, grads)
     grad_pre, partials, recomputed = gelu_linear_backward(grad_out, out_weight, gelu_saved, save)
-    grads.unfinished.append((partials, (grads.tensors.in_bias,)))
-    grads.of_matrix(grads.tensors.out_weight, grad_out, inner if recomputed is None else recomputed)
-    grads.of_matrix(grads.tensors.in_weight, grad_pre, x_low)
+    grads.unfinished.append((partials, (grads.in_bias,)))
+    grads.of_matrix(grads.out_weight, grad_out, inner if recomputed is None else recomputed)
+    grads.of_matrix(grads.in_weight, grad_pre, x_low)
     add_product(grad_x, grad_pre, in_weight)
     return [grad_x] if into else [grad_x, *grads.finished()]
 
@@ -110,14 +112,14 @@ def attend_backward(
     """The gradients of x and the context, and the weights' too unless they go `into` the caller's tensors."""
     grads = into or WeightGradients.new(in_weight, out_weight, norm_weight)
     grad_x, grad_out = _norm_backward(grad, x_low, normalized, inverse_std, norm_weight, rate, seed, grads)
-    grads.of_matrix(grads.tensors.out_weight, grad_out, inner)
+    grads.of_matrix(grads.out_weight, grad_out, inner)
     queries, keys = Sequences(cu_queries, max_queries), Sequences(cu_keys, max_keys)
     attention = Attention(projected, None if context is None else kv, queries, keys, attention_rate, heads)
     found: tuple[Any, ...] = attention.backward(torch.mm(grad_out, out_weight), inner, log_sums, keep, bias=True)
     grad_projected, grad_kv, partials = found
-    grads.unfinished.append((partials, (grads.tensors.in_bias,)))
+    grads.unfinished.append((partials, (grads.in_bias,)))
 
-    grad_context, target = None, grads.tensors.in_weight
+    grad_context, target = None, grads.in_weight
     if context is not None:
         width = out_weight.shape[1]
         grad_context, in_weight = torch.mm(grad_kv, in_weight[width:]), in_weight[:width]

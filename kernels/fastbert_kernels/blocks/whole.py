@@ -34,7 +34,8 @@ class LayerSettings(NamedTuple):
 
 class LayerWeights(NamedTuple):
     tensors: Sequence[Tensor]
-    """The BlockWeights of both halves. In place of the first two may stand Q's, K's and V's weights, then biases."""
+    """The BlockWeights of both halves. Either they are contiguous and of one type, or Q's, K's and V's weights and
+    then their biases stand in place of the first two."""
     sink: GradientSink | None = None
     """Where their gradients go, if autograd does not track them."""
     recompute: bool = False
@@ -67,11 +68,7 @@ def _take(x: Tensor, rows: Rows | None) -> Tensor:
     return x if rows is None else x.index_select(0, rows.indices)
 
 
-class _Call(NamedTuple):
-    layout: Layout
-    weights: LayerWeights
-    settings: LayerSettings
-    seeds: Sequence[Tensor | None]
+_Call = tuple[Layout, LayerWeights, LayerSettings, Sequence[Tensor | None]]
 
 
 def encoder_layer(
@@ -88,7 +85,7 @@ def encoder_layer(
     if not kernels:
         return _in_two_blocks(weights.tensors, settings, x, layout), None
     drops = settings.attention_rate or settings.first_rate or settings.second_rate
-    call = _Call(layout, weights, settings, seeds.of_layer(depth, x.device) if drops else (None, None))
+    call = (layout, weights, settings, seeds.of_layer(depth, x.device) if drops else (None, None))
     tracked = () if weights.sink else weights.tensors
     if backward_follows(x, *tracked):
         return _Layer.apply(call, x_low, x, *tracked)
@@ -114,16 +111,21 @@ def _in_two_blocks(tensors: Sequence[Tensor], settings: LayerSettings, x: Tensor
 
 def _operands(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Joined weights, with the matmuls' operands in `dtype`. Joining and casting are one launch together."""
-    ready, targets, sources = [tensor.contiguous() for tensor in tensors[-JOINED:]], [], []
-    if apart := len(tensors) > JOINED:
+    ready, apart = list(map(Tensor.contiguous, tensors[-JOINED:])), len(tensors) > JOINED
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
+    if apart and tensors[0].dtype == dtype:
+        ready[:2] = torch.cat(tensors[:3]), torch.cat(tensors[3:6])  # type: ignore[arg-type]
+    elif apart:
         rows, width = tensors[0].shape
         ready[:2] = tensors[0].new_empty((3 * rows, width), dtype=dtype), tensors[3].new_empty(3 * rows, dtype=dtype)
-        targets, sources = [*ready[0].chunk(3), *ready[1].chunk(3)], list(tensors[:6])
-    for index in OPERANDS[2 * apart :]:
-        if ready[index].dtype != dtype:
-            sources.append(ready[index])
-            ready[index] = torch.empty_like(ready[index], dtype=dtype)
+        targets += (*ready[0].chunk(3), *ready[1].chunk(3))
+        sources += tensors[:6]
+    for index in OPERANDS:
+        if (source := ready[index]).dtype != dtype:
+            ready[index] = torch.empty_like(source, dtype=dtype)
             targets.append(ready[index])
+            sources.append(source)
     if targets:
         torch._foreach_copy_(targets, sources)
     return ready
@@ -133,7 +135,8 @@ def _forward(call: _Call, x_low: Tensor | None, x: Tensor, training: bool) -> tu
     """The output, its copy in the matmuls' type if that differs, and what backward needs."""
     layout, (weights, sink, recompute), (heads, attention_rate, first_rate, first_eps, rate, eps), seeds = call
     dtype, x = compute_dtype(weights[0]), x.contiguous()
-    weights = weights if sink else _operands(weights, dtype)
+    if len(weights) > JOINED or weights[0].dtype != dtype:
+        weights = _operands(weights, dtype)
     middle_low = out_low = None
     if x.dtype == dtype:
         x, tokens = layout.select(x)
@@ -180,10 +183,9 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, x_low: Tensor | None, x: Tensor, *_: Tensor) -> Any:
         out, out_low, saved = _forward(call, x_low, x, training=True)
         # ZeRO-3 frees a layer's weights until backward, so only their types and shapes may stay here.
-        sink, tensors = call.weights.sink, call.weights.tensors
-        ctx.call = call if sink else call._replace(weights=LayerWeights((), None, call.weights.recompute))
-        ctx.kinds = () if sink else [(tensor.shape, tensor.dtype) for tensor in tensors]
-        ctx.count = x.shape[0]
+        layout, (tensors, sink, recompute), settings, seeds = call
+        kept = tensors if sink else [(tensor.shape, tensor.dtype) for tensor in tensors]
+        ctx.call = layout, kept, sink, recompute, settings, seeds, x.shape[0]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if out_low is not None:
@@ -195,10 +197,10 @@ class _Layer(torch.autograd.Function):
         refuse_second_order()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        layout, (weights, sink, recompute), settings, seeds = ctx.call
+        layout, kept, sink, recompute, settings, seeds, count = ctx.call
         saved = ctx.saved_tensors
-        (x_low, tokens, middle_low), second, first, weights = saved[:3], saved[3:7], saved[7:14], saved[14:] or weights
-        targets = sink.tensors if sink else _new_gradients(grad, ctx.kinds, ctx.needs_input_grad[3:])
+        (x_low, tokens, middle_low), second, first, weights = saved[:3], saved[3:7], saved[7:14], saved[14:] or kept
+        targets = sink.tensors if sink else _new_gradients(grad, kept, ctx.needs_input_grad[3:])
         accumulate = bool(sink and sink.accumulate)
         unfinished: list[Any] = []
         if recompute:
@@ -207,19 +209,19 @@ class _Layer(torch.autograd.Function):
         (grad,) = launch.feed_forward_backward(
             grad.contiguous(), middle_low, weights[6], weights[8], weights[10], settings.second_rate, seeds[1], *second,
             save="input" if recompute else "slope",
-            into=launch.WeightGradients(BlockWeights._make(targets[6:]), accumulate, unfinished),
+            into=launch.WeightGradients(targets[6:], accumulate, unfinished),
         )  # fmt: skip
         grad_x, grad_tokens = launch.attend_backward(
             grad, x_low, tokens, weights[0], weights[2], weights[4], *layout.queried, *layout.attended, settings.heads,
             settings.attention_rate, settings.first_rate, seeds[0], *first,
-            into=launch.WeightGradients(BlockWeights._make(targets[:6]), accumulate, unfinished),
+            into=launch.WeightGradients(targets[:6], accumulate, unfinished),
         )  # fmt: skip
         finish_sums(unfinished, accumulate)
-        grad_x = _unselect(grad_x, grad_tokens, layout, ctx.count)
+        grad_x = _unselect(grad_x, grad_tokens, layout, count)
 
         if sink:
             sink.on_written()
             return None, None, grad_x
-        if len(ctx.kinds) > JOINED:
+        if len(kept) > JOINED:
             targets[:2] = *((None,) * 3 if targets[0] is None else targets[0].chunk(3)), *targets[1].chunk(3)
         return None, None, grad_x, *targets
