@@ -17,9 +17,10 @@ import transformers as hf
 
 from fastbert.cli import parse
 from fastbert.commands import embed, finetune, predict
-from fastbert.data.read.source import DataSource
-from fastbert.tasks.finetuning import metrics
-from fastbert.tasks.finetuning.setup import TASKS
+from fastbert.data.labelled.source import TaskSource
+from fastbert.model.loading import load_config, model_class
+from fastbert.tasks import metrics
+from fastbert.tasks.setup import OBJECTIVES
 
 Features = list[dict[str, Any]]
 
@@ -88,7 +89,7 @@ def label_scores(task: str, records: list[Any], features: Features, logits: list
             for word, row in zip(feature["_"], rows, strict=False):
                 if word is not None:
                     tags[word] = names[row.argmax()]
-        return metrics.entity_scores([record.tags for record in records], found)
+        return metrics.TagScheme(names).scores([record.tags for record in records], found)
     gold, outputs = np.array([feature["labels"] for feature in features]), np.array(logits)
     if task == "regress":
         return metrics.correlations(gold, outputs[:, 0])
@@ -121,7 +122,7 @@ def with_trainer(model: Any, features: Features, collate: Callable[[Features], A
 
 
 def fine_tune(settings: Any, train: Callable[..., None]) -> dict[str, float]:
-    task, sources = TASKS[settings.task], [DataSource(name, settings) for name in (settings.train, settings.dev)]
+    task, sources = OBJECTIVES[settings.task], [TaskSource(data, settings) for data in (settings.train, settings.dev)]
     records, dev_records = (list(task.read(source)) for source in sources)
     records = [record for record in records if settings.task != "qa" or record.span or not record.answers]
     head, tokenizer = task.head_settings(records, sources[0]), hf.AutoTokenizer.from_pretrained(settings.model)
@@ -134,7 +135,7 @@ def fine_tune(settings: Any, train: Callable[..., None]) -> dict[str, float]:
         return pad([{name: value for name, value in feature.items() if name != "_"} for feature in features])
 
     torch.manual_seed(settings.seed)
-    model = task.model_class.from_pretrained(settings.model, **head)
+    model = model_class(load_config(settings.model), task.head).from_pretrained(settings.model, **head)
     train(model, training, collate, settings)
     model.eval()
     logits: list[Any] = []
@@ -148,7 +149,7 @@ def fine_tune(settings: Any, train: Callable[..., None]) -> dict[str, float]:
 
 
 def texts_of(settings: Any) -> list[list[str]]:
-    return [row.texts for row in TASKS["classify"].read(DataSource(settings.data, settings))]
+    return [row.texts for row in OBJECTIVES["classify"].read(TaskSource(settings.data, settings))]
 
 
 def with_pipeline(settings: Any) -> None:

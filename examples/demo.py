@@ -12,7 +12,7 @@ from fastbert.model.loading import quiet_transformers
 
 FOLDER = Path("runs/demo")
 SENTENCE = "This method should return [MASK] value of the object."
-TRAINING = "--model tiny --steps 1500 --seq_len 32 --batch_size 32 --lr 2e-3 --dropout 0 --eval_every 500"
+TRAINING = "--model tiny --steps 1500 --seq_len 32 --batch_size 32 --lr 2e-3 --dropout 0 --eval_every 500 --zero 2"
 
 
 def fastbert(command: str) -> None:

@@ -3,38 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from fastbert.hf.classes import (
-        BertForMaskedLM,
-        BertForMultipleChoice,
-        BertForNextSentencePrediction,
-        BertForPreTraining,
-        BertForQuestionAnswering,
-        BertForSequenceClassification,
-        BertForTokenClassification,
-        BertModel,
-        fuse,
-    )
-    from fastbert.hf.dropin import SlowPathWarning
+from fastbert import hf
+from fastbert.errors import InputError
 
-__all__ = [
-    "BertForMaskedLM",
-    "BertForMultipleChoice",
-    "BertForNextSentencePrediction",
-    "BertForPreTraining",
-    "BertForQuestionAnswering",
-    "BertForSequenceClassification",
-    "BertForTokenClassification",
-    "BertModel",
-    "SlowPathWarning",
-    "fuse",
-]
+if TYPE_CHECKING:
+    from fastbert.api import embed, evaluate, finetune, predict, prepare, pretrain
+    from fastbert.hf import *  # noqa: F403
+
+__all__ = ["InputError", "embed", "evaluate", "finetune", "predict", "prepare", "pretrain"]
+__all__ += hf.__all__
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fastbert' has no attribute {name!r}")
-    return getattr(import_module("fastbert.hf.dropin" if name == "SlowPathWarning" else "fastbert.hf.classes"), name)
+    return getattr(hf if name in hf.__all__ else import_module("fastbert.api"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,21 +1,20 @@
-"""Turns a command line into a command's settings, and its failures into one line.
+"""Turns a command line into a command's settings, and its failures into one line and an exit status."""
 
-A command is a module of `fastbert.commands` with a `Settings` dataclass and `run(settings)`. It imports
-torch and transformers inside `run`, so that `--help` and a mistyped flag answer at once.
-"""
-
+import contextlib
 import dataclasses
 import importlib
 import io
 import logging
 import os
+import signal
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, get_args, get_origin
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NoReturn, get_origin
 
 from jsonargparse import ArgumentParser, set_parsing_settings
 
-from fastbert.errors import InputError
+from fastbert.errors import InputError, LossyStream
 
 COMMANDS = {
     "prepare": "turn raw text into a corpus",
@@ -26,6 +25,7 @@ COMMANDS = {
     "predict": "write an answer for each row of a file",
     "embed": "write a vector for each text or token of a file",
     "doctor": "check this machine, and each kernel on its GPU",
+    "tune": "time the kernels' candidates on this GPU and keep the fastest",
 }
 
 
@@ -35,14 +35,17 @@ class Parser(ArgumentParser):
 
 
 def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
-    """A `list[str]` field takes several values, and is positional if its metadata says so."""
+    """A list takes several values. So do data and a positional field, whose values become Paths."""
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = Parser(prog=program, description=settings_class.__doc__)
     parser.add_argument("--config", action="config", help="A YAML file of these settings. Later flags override it.")
     fields = dataclasses.fields(settings_class)
-    lists = [field for field in fields if get_origin(field.type) is list]
+    lists = [field for field in fields if get_origin(field.type) is list or field.metadata.get("data")]
     for field in lists:
-        options = {"type": get_args(field.type)[0], "nargs": "+", "help": field.metadata.get("help")}
+        # With a type, jsonargparse would refuse one string in a YAML file.
+        options = {"nargs": "+", "help": field.metadata.get("help")} | (
+            {"type": int} if field.type == list[int] else {}
+        )
         if field.metadata.get("positional"):
             parser.add_argument(field.name, **options)
         elif field.default_factory is dataclasses.MISSING:
@@ -50,11 +53,16 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
         else:
             parser.add_argument(f"--{field.name}", default=field.default_factory(), **options)
     parser.add_class_arguments(settings_class, as_group=False, skip={field.name for field in lists})
-    values = parser.parse_args(list(arguments))
-    return settings_class(**{field.name: values[field.name] for field in fields})
+    parsed = parser.parse_args(list(arguments))
+    values = {field.name: parsed[field.name] for field in fields}
+    for field in lists:
+        items = values[field.name] if isinstance(values[field.name], list) else [values[field.name]]
+        paths = field.metadata.get("data") or field.metadata.get("positional")
+        values[field.name] = [Path(str(item)) for item in items] if paths else items
+    return settings_class(**values)
 
 
-def dispatch(arguments: Sequence[str], program: str, commands: Mapping[str, str]) -> None:
+def dispatch(arguments: Sequence[str], program: str, commands: Mapping[str, str], find: Callable[[str], Any]) -> None:
     # The deepspeed launcher puts this flag first, and also sets LOCAL_RANK.
     name, *flags = [word for word in arguments if not word.startswith("--local_rank=")] or ["--help"]
     if name in ("-h", "--help"):
@@ -62,27 +70,57 @@ def dispatch(arguments: Sequence[str], program: str, commands: Mapping[str, str]
         return
     if name not in commands:
         raise InputError(f"unknown command {name!r}: choose from {', '.join(commands)}")
-    command = importlib.import_module(f"{program}.commands.{name}")
+    command = find(name)
     command.run(parse(command.Settings, f"{program} {name}", flags))
 
 
-def main(
-    arguments: Sequence[str] | None = None, program: str = "fastbert", commands: Mapping[str, str] = COMMANDS
-) -> None:
-    """`program` is the package that holds the commands: the benchmarks have their own."""
+def _flush_or_drop(stream: IO[str]) -> None:
+    """Python would fail again on what is left in a dead stream, and change the exit status."""
+    try:
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextlib.contextmanager
+def _streams(program: str) -> Iterator[None]:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            # Closed from the start. Its descriptor would go to the next file opened, and messages into that file.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    log = logging.getLogger(program)
-    log.handlers = [logging.StreamHandler()]
-    log.propagate = False
+    log, stream = logging.getLogger(program), LossyStream(sys.stderr)
+    handlers, propagate, level = log.handlers, log.propagate, log.level
+    log.handlers, log.propagate = [logging.StreamHandler(stream)], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        dispatch(sys.argv[1:] if arguments is None else arguments, program, commands)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would fail again flushing at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, OSError) as error:
-        print(f"{program}: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        with contextlib.redirect_stderr(stream):  # type: ignore[type-var]
+            yield
+    finally:
+        log.handlers, log.propagate = handlers, propagate
+        log.setLevel(level)
+        _flush_or_drop(sys.stdout)
+        _flush_or_drop(sys.stderr)
+
+
+def main(
+    arguments: Sequence[str] | None = None,
+    program: str = "fastbert",
+    commands: Mapping[str, str] = COMMANDS,
+    find: Callable[[str], Any] | None = None,
+) -> None:
+    """`find(name)` gives the thing with a command's `Settings` and `run`: the benchmarks have their own."""
+    find = find or (lambda name: importlib.import_module(f"{program}.commands.{name}"))
+    with _streams(program):
+        try:
+            dispatch(sys.argv[1:] if arguments is None else arguments, program, commands, find)
+        except BrokenPipeError:
+            # A command whose work is done does not let this through.
+            sys.exit(128 + signal.SIGPIPE)
+        except (InputError, OSError) as error:
+            print(f"{program}: {error}", file=sys.stderr)
+            sys.exit(2)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)

@@ -20,7 +20,7 @@ from fastbert.infer.runner import Runner
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.tasks import pretraining
-from fastbert.tasks.finetuning.sentences import Classify
+from fastbert.tasks.classify import Classify
 from fastbert.train.engine import started_engine
 from fastbert.train.plan import Load
 from fastbert.train.ranks import join_ranks
@@ -40,8 +40,7 @@ class OnEngine(System):
         super().__init__(model, workload)
         finetuning = workload.job == "finetune"
         self.to_batch = _class_batch if finetuning else pretraining.to_batch
-        # The task's loss reads the model and the batch alone, so it needs no file.
-        loss_sums = object.__new__(Classify).loss_sums if finetuning else pretraining.loss_sums
+        loss_sums = Classify.loss_sums if finetuning else pretraining.loss_sums
         load = Load(workload.longest, workload.mean_length, 0.0 if finetuning else MASK_RATE)
         settings = EngineSettings(batch_size=workload.sequences, **flags)
         # So short a run uses what `fastbert tune` has cached, and tunes nothing itself.

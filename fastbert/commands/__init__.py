@@ -1,0 +1,13 @@
+"""A command is a module with a `Settings` dataclass and `run(settings)`. It calls `fastbert.api` and prints."""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+
+def show(result: Any) -> None:
+    """Prints finished work, once for all ranks. It is no failure if the reader has left."""
+    if os.environ.get("RANK", "0") == "0":
+        with contextlib.suppress(BrokenPipeError):
+            print(result if isinstance(result, str) else json.dumps(result, allow_nan=False), flush=True)

@@ -1,5 +1,6 @@
 """`fastbert sample`: examples as the model receives them."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.errors import require
+from fastbert.files import user_path
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,11 +43,13 @@ def run(settings: Settings) -> None:
     from fastbert.data.corpus.stored import Corpus
     from fastbert.data.sampling.stream import ExampleStream
 
-    corpora = [Corpus.open(path) for path in settings.data]
+    corpora = [Corpus.open(user_path(path)) for path in settings.data]
     stream = ExampleStream(corpora, settings.split, settings)
-    for first in range(0, settings.count, ROWS_AT_ONCE):
-        for row in unpack(stream.take(np.arange(first, min(first + ROWS_AT_ONCE, settings.count)))):
-            print(json.dumps(row) if settings.json else describe(row, corpora[0].tokenizer))
+    # A reader such as `head` may have had enough.
+    with contextlib.suppress(BrokenPipeError):
+        for first in range(0, settings.count, ROWS_AT_ONCE):
+            for row in unpack(stream.take(np.arange(first, min(first + ROWS_AT_ONCE, settings.count)))):
+                print(json.dumps(row) if settings.json else describe(row, corpora[0].tokenizer), flush=True)
 
 
 def unpack(examples: "MaskedExamples") -> Iterator[dict[str, Any]]:

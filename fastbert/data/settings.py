@@ -23,7 +23,7 @@ class ExampleSettings:
     """Mask all the tokens of a word together."""
     mask_rate: float = 0.15
     """The share of tokens that the model must predict."""
-    nsp: bool | None = True
+    nsp: bool | None = None
     """Make pairs for next-sentence prediction, or with false full rows. By default pairs, but for RoBERTa's kind."""
     seed: int = 0
     """Decides every random choice."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastbert.data.sampling.stream import ExampleStream, MaskedExamples
-from fastbert.model.batch import Batch
+from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.encoder import encode
-from fastbert.model.heads import masked_lm_logits, masked_lm_loss_sum, next_sentence_logits
+from fastbert.model.heads import class_loss_sum, masked_lm_logits, masked_lm_loss_sum, next_sentence_logits
+from fastbert.tasks.task import first_rows
 
 # Rows of logits that evaluation holds at once.
 SCORED_ROWS = 1024
@@ -40,22 +40,20 @@ def _read(model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
     masked = hidden.index_select(0, batch.label_rows)
     if batch.targets is None:
         return masked, None
-    return masked, next_sentence_logits(model, hidden.index_select(0, batch.cu_read_rows[:-1])).float()
+    return masked, next_sentence_logits(model, first_rows(hidden, batch)).float()
 
 
 def loss_sums(model: Any, batch: Batch) -> Tensor:
     masked, nsp_logits = _read(model, batch)
     sums = [masked_lm_loss_sum(model, masked, batch.token_labels)]
     if nsp_logits is not None:
-        sums.append(F.cross_entropy(nsp_logits, batch.targets, reduction="sum"))
+        sums.append(class_loss_sum(nsp_logits, batch.targets))
     return torch.stack(sums)
 
 
 def _tally(logits: Tensor, labels: Tensor) -> Tensor:
-    right = logits.argmax(1) == labels
-    return torch.stack(
-        [F.cross_entropy(logits.float(), labels, reduction="sum"), right.sum(), torch.ones_like(right).sum()]
-    )
+    right, real = logits.argmax(1) == labels, labels != IGNORED
+    return torch.stack([class_loss_sum(logits, labels), right.sum(), real.sum()])
 
 
 def tallies(model: Any, batch: Batch) -> Tensor:
@@ -69,7 +67,7 @@ def tallies(model: Any, batch: Batch) -> Tensor:
 
 
 @dataclass
-class Pairs:
+class StreamBatches:
     """A stream of examples, as batches."""
 
     stream: ExampleStream
@@ -82,7 +80,7 @@ class Pairs:
 
 
 @dataclass
-class Scoring(Pairs):
+class Scoring(StreamBatches):
     """The first `count` examples of a stream, to evaluate on."""
 
     count: int
@@ -97,7 +95,7 @@ class Scoring(Pairs):
 
 
 @dataclass
-class Training(Pairs):
+class Training(StreamBatches):
     loss_names: tuple[str, ...]
     loss_sums = staticmethod(loss_sums)
 

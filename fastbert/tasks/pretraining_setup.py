@@ -1,39 +1,42 @@
-"""From names and paths to a model and examples that are known to fit each other."""
+"""From a model's name and some corpora to a model and pre-training examples that are known to fit each other."""
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import BertConfig, BertForPreTraining
+from transformers import BertForPreTraining
 
 from fastbert.data.corpus.stored import Corpus
+from fastbert.data.labelled.options import Options
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, Split
-from fastbert.data.tokenizer import load_tokenizer, tokenizer_difference
+from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_difference, warn_of_unknown
 from fastbert.errors import InputError, require
-from fastbert.model.loading import SIZES, check_fits, load_config, load_model, sized_config
+from fastbert.model import loading
 from fastbert.tasks.pretraining import Scoring, Training
+from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint, tokenizer_fingerprint
 
 log = logging.getLogger(__name__)
-NSP_PARTS = ("bert.pooler.", "cls.seq_relationship.")
 
 
 def scoring_data(corpora: Sequence[Corpus], split: Split, seq_len: int, nsp: bool, count: int) -> Scoring:
     """The seed and the masking are fixed, so that scores of different runs compare."""
+    for corpus in corpora:
+        warn_of_unknown(corpus.manifest.unknown_tokens, corpus.manifest.tokens, str(corpus.path))
     stream = ExampleStream(corpora, split, ExampleSettings(seq_len=seq_len, nsp=nsp, mask_rate=0.15, seed=0))
     return Scoring(stream, min(count, stream.epoch_size))
 
 
-def training_data(corpora: Sequence[Corpus], settings: ExampleSettings, count: int) -> tuple[Training, Scoring]:
-    losses = ("mlm_loss", "nsp_loss") if settings.nsp else ("mlm_loss",)
-    training = Training(ExampleStream(corpora, "train", settings), losses)
-    return training, scoring_data(corpora, "heldout", settings.seq_len, settings.nsp, count)
+def can_predict_next_sentences(name: str, corpus: Corpus) -> bool:
+    has_head = name in loading.SIZES or loading.has_next_sentence(loading.load_config(name))
+    return has_head and marks_segments(corpus.tokenizer)
 
 
-def _fitting_config(name: str, corpus: Corpus, seq_len: int, pairs: bool, **changes: Any) -> BertConfig:
-    config = load_config(name, **changes)
-    check_fits(config, name, seq_len, len(corpus.tokenizer), pairs)
+def _fitting_config(name: str, corpus: Corpus, seq_len: int, pairs: bool) -> Any:
+    config = loading.load_config(name)
+    loading.check_fits(config, name, seq_len, len(corpus.tokenizer), pairs)
     try:
         difference = tokenizer_difference(corpus.tokenizer, load_tokenizer(name))
     except InputError:
@@ -47,27 +50,47 @@ def _fitting_config(name: str, corpus: Corpus, seq_len: int, pairs: bool, **chan
     return config
 
 
-def model_to_train(name: str, corpus: Corpus, settings: ExampleSettings, dropout: float | None) -> BertForPreTraining:
-    changes = {} if dropout is None else {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    torch.manual_seed(settings.seed)
-    if name in SIZES:
-        tokens = {"vocab_size": len(corpus.tokenizer), "pad_token_id": corpus.tokenizer.pad_token_id}
-        positions = max(512, settings.seq_len)
-        model = BertForPreTraining(sized_config(name, max_position_embeddings=positions, **tokens, **changes))
+def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettings, dropout: float | None) -> Start:
+    tokenizer, new = corpora[0].tokenizer, name in loading.SIZES
+    if new:
+        tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+        config = loading.sized_config(name, max_position_embeddings=max(512, settings.seq_len), **tokens)
     else:
-        config = _fitting_config(name, corpus, settings.seq_len, settings.nsp, **changes)
-        model, fresh = load_model(BertForPreTraining, name, config)
+        config = _fitting_config(name, corpora[0], settings.seq_len, settings.nsp)
+    losses = ("mlm_loss", "nsp_loss") if settings.nsp else ("mlm_loss",)
+    training = Training(ExampleStream(corpora, "train", settings), losses)
+    if dropout is not None:
+        loading.set_dropout(config, dropout)
+    Options(pretrained=True).save(config)
+    contents = tokenizer_fingerprint(tokenizer)
+    torch.default_generator.manual_seed(settings.seed)
+    if new:
+        model = BertForPreTraining(config)
+    else:
+        model, fresh = loading.load_model(loading.model_class(config, "PreTraining"), name, config)
+        contents |= model_fingerprint(name, model, fresh)
         if fresh:
             log.info("--model %s lacks %s, which start from random values", name, ", ".join(sorted(fresh)))
-    for parameter_name, parameter in model.named_parameters():
-        parameter.requires_grad_(settings.nsp or not parameter_name.startswith(NSP_PARTS))
-    return model
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(settings.nsp or not key.startswith(loading.next_sentence_prefixes(model)))
+    tokenizer.model_max_length = loading.usable_positions(config)
+    return Start(model, training, contents)
 
 
-def model_to_score(name: str, corpus: Corpus, seq_len: int, nsp: bool | None) -> tuple[BertForPreTraining, bool]:
+def default_split(name: str, config: Any) -> Split:
+    """A corpus that has grown still holds the documents that were trained on, so no fingerprint can clear it."""
+    folder = Path(name).resolve()
+    # A model from before the mark was saved may still lie in its run's folder, or in a checkpoint there.
+    in_run = folder.name == "model" and any((run / "run.json").is_file() for run in folder.parents[:3:2])
+    return "heldout" if in_run or Options.load(config, name).pretrained else "all"
+
+
+def model_to_score(name: str, corpus: Corpus, seq_len: int, nsp: bool | None) -> tuple[Any, bool]:
     """The model, and whether to score it on pairs. A head with random weights is never scored."""
-    model, fresh = load_model(BertForPreTraining, name, _fitting_config(name, corpus, seq_len, bool(nsp)))
-    require(not any(key.startswith("cls.predictions.") for key in fresh), f"--model {name} has no masked-LM head")
-    has_nsp = not any(key.startswith(NSP_PARTS) for key in fresh) and model.config.type_vocab_size > 1
+    config = _fitting_config(name, corpus, seq_len, bool(nsp))
+    model, fresh = loading.load_model(loading.model_class(config, "PreTraining"), name, config)
+    headless = any(key.startswith(loading.masked_lm_prefixes(model)) for key in fresh)
+    require(not headless, f"--model {name} has no masked-LM head")
+    has_nsp = has_trained_nsp(model, fresh)
     require(has_nsp or not nsp, f"--nsp true: --model {name} has no head for next-sentence prediction")
-    return model, has_nsp if nsp is None else nsp
+    return model, has_nsp and marks_segments(corpus.tokenizer) if nsp is None else nsp

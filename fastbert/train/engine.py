@@ -153,7 +153,3 @@ def _partition(model: FlatModel, settings: EngineSettings, ranks: Ranks, plan: P
     from fastbert.train import zero
 
     return zero.partition(model, ranks, plan, config)
-
-
-def micro_batch_size(settings: EngineSettings, config: Any, seq_len: int, ranks: Ranks) -> int:
-    return settings.micro_batch_size or max(1, 4096 // seq_len)

@@ -1,10 +1,8 @@
 """Runs a model over held-out examples, each once, however many ranks share the work."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -28,9 +26,3 @@ def score(
         if len(share.numbers[0]):
             outputs.append((share.numbers[0], output.cpu()))
     return data.metrics([output for found in ranks.gather(outputs) for output in found])
-
-
-def score_model(model: Any, data: ScoringData, ranks: Ranks, precision: str, micro_size: int) -> dict[str, float]:
-    model.to(ranks.device, ranks.dtype(precision)).eval()
-    with torch.inference_mode():
-        return score(lambda function, batch: function(model, batch.to(ranks.device)), data, ranks, micro_size)

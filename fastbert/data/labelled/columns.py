@@ -1,11 +1,14 @@
 """Decides which columns of a table hold its texts and its label."""
 
+import logging
 import re
 from collections.abc import Sequence
-from typing import NoReturn
+from itertools import chain
+from typing import Any, NoReturn
 
-from fastbert.data.read.source import DataSource
-from fastbert.data.read.tables import Table, plain_name
+from fastbert.data.labelled.source import TaskSource
+from fastbert.data.read.header import plain_name
+from fastbert.data.read.table import Row, read_table
 from fastbert.errors import InputError
 
 # All names are as `plain_name` spells them. Within a list, the first that a table has is taken.
@@ -28,13 +31,47 @@ LABELS = ["goldlabel", "label", "labels", "isduplicate"]
 LIKELY_LABELS = ["quality", "score", "target", "class", "category", "sentiment", "rating", "answer"]
 IDS = ["id", "idx", "index"]
 CHOICE = re.compile(r"(ending|choice|option|answer)(\d+|[a-h])|endings|choices|options")
-KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS, "review", "comment"}
+KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS, "passage", "sent1"}
+log = logging.getLogger(__name__)
 
 
 class Columns:
-    def __init__(self, source: DataSource, table: Table) -> None:
-        self.source, self.table = source, table
-        self.names = [plain_name(name) for name in table.names]
+    def __init__(self, source: TaskSource) -> None:
+        flags, id_flag = source.settings.text, getattr(source.settings, "id", None)
+        given = [*flags, source.label or "", id_flag or "", *chain(*source.options.columns.values())]
+        plain_text = not (source.labelled or flags or id_flag)
+        self.source = source
+        self.table = read_table(source, KNOWN_NAMES, given, labelled=source.labelled, plain_text=plain_text)
+        source.require_examples(len(self.table.sample))
+        self.names = [plain_name(name) for name in self.table.names]
+        ids = [self.find(id_flag, "--id")] if id_flag else [self.names.index(n) for n in IDS if n in self.names]
+        self.id = ids[0] if ids else None
+
+    def identity(self, row: Row) -> dict[str, Any]:
+        """What ties an answer to its row."""
+        if self.id is None:
+            return {"row": row.number}
+        id = row.cells[self.id]
+        return {"row": row.number, "id": id if isinstance(id, int | None) else self.source.text(str(id), row.where)}
+
+    def settle(self, texts: list[int], label: list[int]) -> None:
+        """Says which columns are read, and keeps them for later files."""
+        source, chosen = self.source, {"text": texts, "label": label}
+        described = "; ".join(f"{role} in column {self.describe(found)}" for role, found in chosen.items() if found)
+        log.info("%s: %s%s", source.name, described, "" if any(self.names) else "; no header")
+        names = {role: [self.table.names[n] for n in found] for role, found in chosen.items()}
+        source.remember(columns={role: found for role, found in names.items() if all(found)})
+        if not any(self.names):
+            source.remember(column_numbers=chosen, width=len(self.names))
+        if label and not source.label_names:
+            source.label_names = self.table.label_names.get(label[0], [])
+
+    def trained(self, role: str) -> list[int]:
+        """The columns that training read, if this table has them."""
+        options = self.source.options
+        if not any(self.names) and len(self.names) == options.width:
+            return [number % options.width for number in options.column_numbers.get(role, [])]
+        return self.first_of([options.columns.get(role, [])], f"--{role}")
 
     def describe(self, columns: Sequence[int]) -> str:
         names = self.table.names
@@ -42,7 +79,7 @@ class Columns:
 
     def refuse(self, problem: str, flag: str) -> NoReturn:
         listed = self.describe(range(min(len(self.names), 30)))
-        raise InputError(f"{self.source.path}: {problem}; its columns are {listed}: choose with {flag}")
+        raise InputError(f"{self.source.name}: {problem}; its columns are {listed}: choose with {flag}")
 
     def find(self, wanted: str, flag: str) -> int:
         found = [n for n, name in enumerate(self.table.names) if name == wanted]
@@ -57,9 +94,10 @@ class Columns:
         layout = next((names for names in layouts if names and all(plain_name(n) in self.names for n in names)), ())
         return [self.find(name, flag) for name in layout]
 
-    def named(self, given: Sequence[str], layouts: Sequence[Sequence[str]], flag: str) -> list[int]:
-        """The columns that a flag gives, or else those of the first layout that the table has."""
-        found = [self.find(name, flag) for name in given] or self.first_of(layouts, flag)
+    def named(self, given: Sequence[str], role: str, layouts: Sequence[Sequence[str]]) -> list[int]:
+        """The columns that the role's flag gives, or training's, or those of the first layout that the table has."""
+        flag = f"--{role}"
+        found = [self.find(name, flag) for name in given] or self.trained(role) or self.first_of(layouts, flag)
         if not found:
             self.refuse(f"expected {' and '.join(map(repr, layouts[0]))}", flag)
         return found
@@ -79,17 +117,21 @@ class Columns:
 
     def _given_texts(self) -> list[int]:
         given = [self.find(name, "--text") for name in self.source.settings.text]
-        return given or self.first_of([self.source.columns.get("text", [])], "--text")
+        return given or self.trained("text")
 
     def texts(self) -> list[int]:
         found = self._given_texts() or self.first_of(TEXTS, "--text")
         if len(found) > 2:
             self.refuse("this task reads one text or a pair", "--text")
+        options = self.source.options
+        trained = options.columns.get("text") or [f"column {n + 1}" for n in options.column_numbers.get("text", [])]
         if not found:
             found = self._prose() if len(self.names) > 1 else [0]
-            if len(found) != 1:
+            # Tuples are how pairs are written in Python.
+            tuples = self.source.memory and not any(self.names)
+            found = [0, 1] if tuples and len(trained) == len(self.names) == 2 and not self.source.labelled else found
+            if len(found) != 1 and not (tuples and len(found) == 2):
                 self.refuse("it is not clear which column holds the text", "--text")
-        trained = self.source.columns.get("text")
         if trained and len(trained) != len(found) and not self.source.settings.text:
             self.refuse(f"training read {' and '.join(map(repr, trained))}", "--text")
         return found
@@ -117,9 +159,10 @@ class Columns:
         if self.source.label:
             found = [self.find(self.source.label, "--label")]
         else:
-            named = [self.source.columns.get("label", []), *([name] for name in LABELS)]
+            named = self.trained("label") or self.first_of([[name] for name in LABELS], "--label")
             others = [n for n in range(len(self.names)) if n not in texts and self.values(n) and not self._is_id(n)]
-            found = self.first_of(named, "--label") or [n for n in others if self.names[n] in LIKELY_LABELS] or others
+            likely = [n for n in others if self.names[n] in LIKELY_LABELS or n in self.table.label_names]
+            found = named or likely or others
         if len(found) > 1 and not any(self.names):
             # CoLA and CODAH have no header, and one column of digits among other codes.
             found = [n for n in found if self._is_digits(n)]

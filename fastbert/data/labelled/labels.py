@@ -1,25 +1,33 @@
-"""Labels as people type them: in any letter case, and numbers with a point or a comma."""
+"""Labels as people type them: in any letter case, as numbers with a point or a comma, or as a mark for "none"."""
 
+import logging
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 
-from fastbert.data.labelled.texts import Texts
-from fastbert.data.read.source import DataSource
-from fastbert.data.read.tables import NUMBER
-from fastbert.errors import require
+import numpy as np
+
+from fastbert.data.labelled.source import TaskSource
+from fastbert.data.labelled.texts import Texts, read_texts
+from fastbert.data.read.header import NUMBER
+from fastbert.errors import InputError, require
 
 # Its square, summed over a batch, must fit in fp32.
 LARGEST = 1e15
-THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# What data sets put where a row has no label, as `label_key` spells it.
+PLACEHOLDERS = frozenset(["-1", "-100", "-", "--", "?", "na", "n/a", "null", "\\n"])
+log = logging.getLogger(__name__)
 
 
+@lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
     """The same for all spellings of a label. A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
-    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain)
+    plain = " ".join(unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-").casefold().split())
+    return plain if THOUSANDS.fullmatch(plain) else re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain)
 
 
 def count_labels(labels: Iterable[str]) -> dict[str, int]:
@@ -38,16 +46,144 @@ def _number(text: str) -> float:
     return float(text.replace(",", "."))
 
 
-def with_numbers(source: DataSource, rows: Sequence[Texts]) -> Iterator[Texts]:
+def _listed(labels: Iterable[str]) -> str:
+    return str(list(labels))[:200]
+
+
+def declared_absent(source: TaskSource) -> set[str]:
+    """The keys of the labels that the user says stand for none, now or when the model was trained."""
+    flag = source.settings.no_label
+    source.remember(no_label=flag)
+    return set(map(label_key, flag or source.options.no_label))
+
+
+def _placeholders_among(labels: Collection[str], source: TaskSource) -> set[str]:
+    """Those of a training file's labels that stand for none. Beside some others, the same marks are classes."""
+    keys = set(map(label_key, labels))
+    real = keys - PLACEHOLDERS - {"none"}
+    marks = keys & PLACEHOLDERS
+    if all(map(NUMBER.fullmatch, real)):
+        marks |= keys & {"none"}
+    if len(real) < 2 or any(re.match(r"-\.?\d", key) for key in real):
+        marks -= {"-1"}
+    if "+" in real:
+        marks -= {"-"}
+    codes = "NA" in labels and all(re.fullmatch("[A-Z]{2}", label) for label in labels if label_key(label) in real)
+    if len(keys - marks) < 2:
+        return set()
+    if unclear := "-1" if "-1" in marks and real == {"0", "1"} else "NA" if codes else None:
+        raise InputError(
+            f"{source.name}: among the labels {_listed(count_labels(labels))}, {unclear} may be a class or mean no "
+            f"label: give --no_label '' to keep it, or --no_label {unclear} to leave those rows out"
+        )
+    return marks
+
+
+def named(label: str, where: str, source: TaskSource) -> str:
+    """A number's name, where the data or --label_names has names. A negative number is then no label."""
+    names, key = source.label_names, label_key(label)
+    if not names or not re.fullmatch(r"-?\d{1,18}", key):
+        return label
+    require(int(key) < len(names), f"{source.name}, {where}: {key} is beyond the labels {_listed(names)}, from 0")
+    return names[int(key)] if int(key) >= 0 else ""
+
+
+def read_classes(source: TaskSource) -> Iterable[Texts]:
+    if not source.labelled:
+        return read_texts(source)
+    rows, absent = list(read_texts(source)), declared_absent(source)
+    known = set(map(label_key, [*source.model_labels, *source.label_names]))
+    if not absent:
+        guess = source.training and not known
+        absent = _placeholders_among({row.label for row in rows}, source) if guess else set(PLACEHOLDERS - known)
+        if not source.training and "none" not in known and all(map(NUMBER.fullmatch, known)):
+            absent.add("none")
+    kept = []
+    for row in rows:
+        if label_key(row.label) not in absent and (label := named(row.label, row.where, source)):
+            kept.append(row._replace(label=label))
+        else:
+            source.note(f"rows with no label but {row.label!r}, left out (see --no_label)", row.where)
+    return kept
+
+
+def class_names(labels: Sequence[str], source: TaskSource) -> list[str]:
+    """The classes of a new head, in order."""
+    counts = count_labels(labels)
+    described = ", ".join(f"{name!r} ({count:,})" for name, count in list(counts.items())[:30])
+    log.info("%s: %d labels: %s", source.name, len(counts), described)
+    require(len(counts) > 1, f"{source.name} has only the label {labels[0]!r}, and training needs two or more")
+    source.remember(sorted_labels=not source.label_names)
+    names = source.label_names or list(counts)
+    require(len(set(names)) == len(names), f"{source.name}: the labels {_listed(names)} have a name twice")
+    keys = set(map(label_key, names))
+    others = [label for label in counts if label_key(label) not in keys]
+    require(not others, f"{source.name} has labels that --label_names lacks: {_listed(others)}")
+    return names
+
+
+def _model_numbers(labels: Collection[str], names: Sequence[str], source: TaskSource) -> dict[str, int]:
+    """The model's number for each label's key. Words meet numbers only where the order of the words is known."""
+    keys = [re.sub(r"^label_(?=\d+$)", "", label_key(name)) for name in names]
+    numbers = {label_key(name): n for n, name in enumerate(names)} | {key: n for n, key in enumerate(keys)}
+    theirs = list(map(label_key, source.label_names))
+    if theirs and numbers.keys() >= set(theirs):
+        return numbers
+    if theirs and all(map(str.isdecimal, keys)):
+        return {key: numbers[str(n)] for n, key in enumerate(theirs) if str(n) in numbers}
+    by_position = {key: n for n, key in enumerate(theirs or map(str, range(len(names))))}
+    agrees = len(by_position) == len(names) and all(numbers.get(key, n) == n for key, n in by_position.items())
+    renamed = theirs or numbers.keys().isdisjoint(by_position)
+    if not (agrees and renamed and by_position.keys() >= set(map(label_key, labels))):
+        return numbers
+    require(
+        not source.options.sorted_labels,
+        f"{source.name} numbers its labels, and nothing says which of the model's {_listed(names)} each stands for: "
+        "list those in the order of the numbers 0, 1, ... with --label_names",
+    )
+    # Data sets on the hub number their labels as its models do.
+    log.warning("%s: labels 0, 1, ... are taken to be the model's %s (see --label_names)", source.name, _listed(names))
+    return by_position
+
+
+def class_numbers(labels: Sequence[tuple[str, str]], names: Sequence[str], source: TaskSource) -> np.ndarray:
+    """From where each label stands and its text. Those that the model lacks get numbers beyond its own."""
+    distinct = list(dict.fromkeys(label for _, label in labels))
+    by_key, unseen = _model_numbers(distinct, names, source), dict[str, int]()
+    # Names from a schema can differ in nothing but their letter case.
+    exact = {name: n for n, name in enumerate(names)} if set(source.label_names) <= set(names) else {}
+    numbers = {label: exact.get(label, by_key.get(label_key(label))) for label in distinct}
+    require(
+        any(number is not None for number in numbers.values()),
+        f"{source.name} has none of the model's labels, which are {_listed(names)}; it has {_listed(distinct)}. "
+        "If one side has numbers for the other's words, give --label_names",
+    )
+    found = np.empty(len(labels), np.int64)
+    for index, (where, label) in enumerate(labels):
+        if (number := numbers[label]) is None:
+            extra = unseen.setdefault(label_key(label), len(unseen))
+            what, number = f"the label {label!r}" if extra < 10 else "other labels", len(names) + extra
+            source.note(f"uses of {what}, never seen in training, counted as wrong", where)
+        found[index] = number
+    return found
+
+
+def read_numbers(source: TaskSource) -> Iterable[Texts]:
+    return _with_numbers(source, list(read_texts(source))) if source.labelled else read_texts(source)
+
+
+def _with_numbers(source: TaskSource, rows: Sequence[Texts]) -> Iterator[Texts]:
     """The rows whose labels are numbers, spelled as Python reads them."""
-    decimal_commas = any("," in row.label and not THOUSANDS.fullmatch(row.label) for row in rows)
+    commas = any("," in row.label and not THOUSANDS.fullmatch(row.label) for row in rows)
+    source.remember(decimal_comma=commas)
+    absent, commas = declared_absent(source), commas or source.options.decimal_comma
     for row in rows:
         label = unicodedata.normalize("NFKC", row.label).replace("\N{MINUS SIGN}", "-")
-        if not any(map(str.isdigit, label)):
-            source.note("rows whose label is no number, left out", row.place)
+        if not any(map(str.isdigit, label)) or label_key(label) in absent:
+            source.note("rows whose label is no number, left out", row.where)
             continue
-        place, unclear = f"{source.path}, {row.place}", THOUSANDS.fullmatch(label) and not decimal_commas
-        require(NUMBER.fullmatch(label), f"{place}: {label!r} is not a plain number")
-        require(abs(_number(label)) < LARGEST, f"{place}: {label} is beyond {LARGEST:g}; scale the labels down")
-        require(not unclear, f"{place}: the comma in {label!r} may mark thousands or decimals; write it with none")
+        where, unclear = f"{source.name}, {row.where}", "," in label and THOUSANDS.fullmatch(label) and not commas
+        require(NUMBER.fullmatch(label), f"{where}: {label!r} is not a plain number")
+        require(abs(_number(label)) < LARGEST, f"{where}: {label} is beyond {LARGEST:g}; scale the labels down")
+        require(not unclear, f"{where}: the comma in {label!r} may mark thousands or decimals; write it with none")
         yield row._replace(label=label.replace(",", "."))

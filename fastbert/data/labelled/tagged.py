@@ -1,50 +1,76 @@
 """Sentences of words with a tag each, from CoNLL files and from records, and plain text split into words."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from fastbert.data.corpus.words import HAN
 from fastbert.data.labelled.columns import Columns
-from fastbert.data.labelled.texts import cell_text, read_texts
-from fastbert.data.read.delimited import SAMPLE
-from fastbert.data.read.files import extension, read_lines
-from fastbert.data.read.source import DataSource
-from fastbert.data.read.tables import RECORD_FORMATS, read_table
+from fastbert.data.labelled.examples import Examples
+from fastbert.data.labelled.inputs import Segments, Splitter, window_starts
+from fastbert.data.labelled.labels import declared_absent, label_key, named
+from fastbert.data.labelled.source import TaskSource
+from fastbert.data.labelled.texts import read_texts
+from fastbert.data.ragged import cumulative
+from fastbert.data.read.files import SAMPLE_ROWS, read_lines
+from fastbert.data.read.table import RECORD_FORMATS
 from fastbert.errors import require
 
 CHINESE = f"[{HAN}]"
-ENDS_WITH_TAG = re.compile(r"[ \t](O|[BIESLUM]-\S+)\s*$")
+ENDS_WITH_TAG = re.compile(r"[ \t](O|[BIESLUM]-\S+|\S+-[BIESLUM])\s*$")
 COMMENT = re.compile(r"-DOCSTART-|# \S+ = ")
 
 
 class Sentence(NamedTuple):
-    place: str
+    where: str
+    identity: dict[str, Any]
     words: list[str]
     tags: list[str]
     text: str
     """Holds the words in order."""
 
+    @property
+    def content(self) -> tuple[str, ...]:
+        return tuple(self.words)
 
-def _from_words(place: str, words: list[str], tags: list[str]) -> Sentence:
+    def characters(self) -> list[tuple[int, int]]:
+        """Where in the text each word starts and ends."""
+        found = [(0, 0)]
+        for word in self.words:
+            start = self.text.index(word, found[-1][1])
+            found.append((start, start + len(word)))
+        return found[1:]
+
+
+def _from_words(where: str, identity: dict[str, Any], words: list[str], tags: list[str]) -> Sentence:
     parts = words[:1] + [
         word if re.fullmatch(f"{CHINESE}{{2}}", before[-1:] + word[:1]) else f" {word}"
         for before, word in pairwise(words)
     ]
-    return Sentence(place, words, tags, "".join(parts))
+    return Sentence(where, identity, words, tags, "".join(parts))
 
 
-def _from_text(place: str, text: str) -> Sentence:
+def _from_text(where: str, identity: dict[str, Any], text: str) -> Sentence:
     spaced = re.sub(CHINESE, r" \g<0> ", text)
-    return Sentence(place, [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)], [], text)
+    return Sentence(where, identity, [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)], [], text)
 
 
-def _column(wanted: str | None, flag: str, default: int) -> int:
-    require(not wanted or (wanted.isdecimal() and int(wanted)), f"{flag} {wanted}: number a CoNLL column, from 1")
-    return int(wanted) - 1 if wanted else default
+def _column(source: TaskSource, role: str, wanted: str | None, width: int) -> int:
+    """Of a CoNLL file: by default the word is first and the tag last, or where training had them."""
+    usual, options = {"text": 0, "label": -1}[role], source.options
+    if wanted:
+        require(wanted.isdecimal() and int(wanted), f"--{role} {wanted}: number a CoNLL column, from 1")
+        return usual if role == "label" and int(wanted) == width else int(wanted) - 1
+    [trained] = options.column_numbers.get(role) or [usual]
+    require(
+        trained == usual or width in (1, options.width),
+        f"{source.name} has {width} columns, and training read column {trained + 1} of {options.width}: give --{role}",
+    )
+    return trained if width > 1 else usual
 
 
 def _fields(line: str) -> list[str]:
@@ -53,53 +79,91 @@ def _fields(line: str) -> list[str]:
     return [field.strip(" \n") for field in fields if field.strip(" \n") or "\t" in line.rstrip()]
 
 
-def _conll(source: DataSource) -> Iterator[Sentence]:
-    word = _column(next(iter(source.settings.text), None), "--text", 0)
-    tag = _column(source.label, "--label", -1)
-    lines = enumerate(read_lines(source.path, source.settings.encoding), 1)
-    for filled, block in groupby(lines, lambda entry: bool(entry[1].strip()) and not COMMENT.match(entry[1])):
-        if not filled:
-            continue
-        numbers, rows = zip(*((number, _fields(line)) for number, line in block), strict=True)
-        width, place = max(map(len, rows)), f"line {numbers[0]}"
-        require(max(word, tag) < width, f"{source.path}, {place}: there is no column {max(word, tag) + 1}")
+def _blocks(source: TaskSource) -> Iterator[tuple[str, Sequence[list[str]]]]:
+    """Where each sentence of a CoNLL file begins, and its lines' fields."""
+    for path in source.files:
+        lines = enumerate(read_lines(path, source.settings.encoding), 1)
+        for filled, block in groupby(lines, lambda entry: bool(entry[1].strip()) and not COMMENT.match(entry[1])):
+            if filled:
+                numbers, rows = zip(*((number, _fields(line)) for number, line in block), strict=True)
+                yield source.locate(path, f"line {numbers[0]}"), rows
+
+
+def _conll(source: TaskSource) -> Iterator[Sentence]:
+    for number, (where, rows) in enumerate(_blocks(source)):
+        width = max(map(len, rows))
+        if number == 0:
+            word = _column(source, "text", next(iter(source.settings.text), None), width)
+            tag = _column(source, "label", source.label, width) if source.labelled else -1
+            source.remember(column_numbers={"text": [word], "label": [tag]}, width=width)
+        require(max(word, tag) < width, f"{source.name}, {where}: there is no column {max(word, tag) + 1}")
         words = [row[word] if word < len(row) else "" for row in rows]
-        yield _from_words(place, words, [row[tag] if len(row) == width > 1 else "" for row in rows])
+        yield _from_words(where, {"row": number}, words, [row[tag] if len(row) == width > 1 else "" for row in rows])
 
 
-def _records(source: DataSource) -> Iterator[Sentence]:
-    table = read_table(source, ())
-    source.require_examples(len(table.sample))
-    columns = Columns(source, table)
-    words = columns.named(source.settings.text[:1], [["tokens"], ["words"], ["text"], ["sentence"]], "--text")
-    names = [["ner_tags"], ["tags"], ["labels"], ["ner"]]
-    tags = columns.named([source.label] if source.label else [], names, "--label") if source.labelled else []
-    for place, cells in table.rows:
-        if isinstance(cells[words[0]], str) and not tags:
-            yield _from_text(place, cell_text(cells[words[0]], source, place))
+def _records(source: TaskSource) -> Iterator[Sentence]:
+    columns = Columns(source)
+    words = columns.named(source.settings.text[:1], "text", [["tokens"], ["words"], ["text"], ["sentence"]])
+    layouts, given = [["ner_tags"], ["tags"], ["labels"], ["ner"]], [source.label] if source.label else []
+    tags = columns.named(given, "label", layouts) if source.labelled else []
+    columns.settle(words, tags)
+    for row in columns.table.rows:
+        where, identity = row.where, columns.identity(row)
+        if isinstance(row.cells[words[0]], str) and not tags:
+            yield _from_text(where, identity, source.text(row.cells[words[0]], where))
             continue
-        lists = [cells[column] or [] for column in words + tags]
-        require(all(isinstance(x, list) for x in lists), f"{source.path}, {place}: words and tags must be lists")
-        texts = [[cell_text(value, source, place) for value in values] for values in lists]
-        yield _from_words(place, texts[0], texts[1] if tags else [])
+        lists = [row.cells[column] or [] for column in words + tags]
+        require(all(isinstance(x, list) for x in lists), f"{source.name}, {where}: words and tags must be lists")
+        texts = [[source.text(value, where) for value in values] for values in lists]
+        yield _from_words(where, identity, texts[0], texts[1] if tags else [])
 
 
-def _is_conll(source: DataSource) -> bool:
-    if source.labelled or extension(source.path) not in (".txt", ".tsv", ".csv"):
+def _is_conll(source: TaskSource) -> bool:
+    if source.labelled or source.suffix not in (".txt", ".tsv", ".csv"):
         return True
-    lines = list(islice(filter(str.strip, read_lines(source.path, source.settings.encoding)), SAMPLE))
+    lines = list(islice(filter(str.strip, read_lines(source.files[0], source.settings.encoding)), SAMPLE_ROWS))
     return 2 * sum(bool(ENDS_WITH_TAG.search(line)) for line in lines) > len(lines)
 
 
-def read_sentences(source: DataSource) -> Iterator[Sentence]:
-    if extension(source.path) in RECORD_FORMATS:
+def read_sentences(source: TaskSource) -> Iterator[Sentence]:
+    if source.memory or source.suffix in RECORD_FORMATS:
         sentences = _records(source)
     elif _is_conll(source):
         sentences = _conll(source)
     else:
-        sentences = (_from_text(row.place, " ".join(row.texts)) for row in read_texts(source))
+        sentences = (_from_text(row.where, row.identity, " ".join(row.texts)) for row in read_texts(source))
+    if not source.labelled:
+        yield from sentences
+        return
+    absent = declared_absent(source) or {"-1", "-100"}
     for sentence in sentences:
-        if not source.labelled or (len(sentence.tags) == len(sentence.words) > 0 and all(sentence.tags)):
-            yield sentence
+        tags = ["" if label_key(tag) in absent else named(tag, sentence.where, source) for tag in sentence.tags]
+        if len(tags) == len(sentence.words) > 0 and all(tags):
+            yield sentence._replace(tags=tags)
         else:
-            source.note("sentences that lack a tag for each word, left out", sentence.place)
+            source.note("sentences that lack a tag for each word, left out", sentence.where)
+
+
+def word_examples(records: Sequence[Sentence], source: TaskSource, splitter: Splitter) -> Examples:
+    """An example is a window of a sentence. A word's first token is read in the window whose middle is nearest."""
+    room, shift, unknown = splitter.room(1), splitter.specials_before(0, 1), [splitter.unknown_id]
+    distinct = list({word for record in records for word in record.words})
+    # To BPE, the space before a word is part of it. A word of control characters has no tokens, yet needs a tag.
+    spaced = splitter.ids(f" {word}" for word in distinct)
+    tokens = {word: ids or unknown for word, ids in zip(distinct, spaced, strict=True)}
+    read: list[np.ndarray] = []
+
+    def windows() -> Iterator[Segments]:
+        for record in records:
+            ids = [token for word in record.words for token in tokens[word]]
+            firsts = cumulative(np.array([len(tokens[word]) for word in record.words]))[:-1]
+            starts = np.array(window_starts(len(ids), room, source.options.stride))
+            borders = np.searchsorted(firsts, (starts[:-1] + starts[1:] + room) // 2)
+            for start, own in zip(starts, np.split(firsts, borders), strict=True):
+                read.append(own - start + shift)
+                yield [ids[start : start + room]]
+
+    inputs = splitter.inputs(windows())
+    is_read = np.zeros(len(inputs.ids), bool)
+    is_read[np.concatenate(read) + inputs.cu_seqlens[:-1].repeat(list(map(len, read)))] = True
+    return Examples(records, source, inputs, is_read)

@@ -1,0 +1,240 @@
+"""What the commands do, as functions that return their results.
+
+Each imports torch and transformers only once its paths are known to be right, since that takes seconds.
+"""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbert.data.corpus.stored import MANIFEST, WORK_FOLDER, Corpus
+from fastbert.data.labelled.source import TaskSource
+from fastbert.data.read.sources import DEV, TRAIN, named_paths
+from fastbert.data.settings import PrepareSettings
+from fastbert.errors import require
+from fastbert.files import user_path, write_whole
+from fastbert.infer.writing import claim_output, write_answers, write_vectors
+from fastbert.keywords import takes
+from fastbert.settings import (
+    EmbedSettings,
+    EvaluateSettings,
+    FinetuneSettings,
+    InferenceSettings,
+    PredictSettings,
+    PretrainSettings,
+    RowSettings,
+)
+from fastbert.train.settings import TrainSettings
+
+# The random generators, the process group and the loading of models belong to the whole process.
+_TURN = threading.RLock()
+
+
+@contextlib.contextmanager
+def _torch_to_ourselves() -> Iterator[Any]:
+    """Gives the ranks. The caller's modes do not reach the job, and the caller's random state outlives it."""
+    import torch
+
+    from fastbert.train.ranks import join_ranks
+
+    with _TURN, torch.inference_mode(False), torch.enable_grad():
+        ranks = join_ranks()
+        gpus = [ranks.device] if ranks.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), torch.autocast(ranks.device.type, enabled=False):
+            yield ranks
+
+
+def _as_paths(data: Any) -> Any:
+    """Strings alone hold no labels, so there a list of them names files."""
+    names = isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data)
+    return list(map(user_path, data)) if names else data
+
+
+def _train(job: Any, settings: TrainSettings, ranks: Any) -> dict[str, float]:
+    from fastbert.train.loop import train
+
+    results = train(job, settings, ranks)
+    advice = "the run has diverged; start a new one with a lower --lr"
+    require(all(map(math.isfinite, results.values())), f"the model's held-out scores are not finite: {advice}")
+    return results
+
+
+@takes(PrepareSettings)
+def prepare(settings: PrepareSettings) -> dict[str, Any] | None:
+    """Returns the corpus's summary, on the first rank."""
+    from fastbert.data.corpus.prepare import prepare
+
+    return prepare(settings)
+
+
+@takes(PretrainSettings)
+def pretrain(settings: PretrainSettings) -> dict[str, float]:
+    """Returns the held-out metrics."""
+    require(settings.data, "--data needs at least one corpus")
+    corpora = [Corpus.open(path) for path in settings.data]
+    with _torch_to_ourselves() as ranks:
+        from fastbert.tasks import pretraining_setup as setup
+        from fastbert.train.loop import Job
+
+        nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
+        settings = replace(settings, nsp=nsp)
+        model, training, contents = setup.start_training(settings.model, corpora, settings, settings.dropout)
+        heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
+        contents |= {"data": [corpus.fingerprint for corpus in corpora]}
+        job = Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        return _train(job, settings, ranks)
+
+
+@takes(FinetuneSettings)
+def finetune(settings: FinetuneSettings) -> dict[str, float]:
+    """Returns the scores. `train` and `dev` are paths, or lists or tables in memory."""
+    train = TaskSource(_as_paths(settings.train), settings, "--train", TRAIN, training=True)
+    dev = TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
+    with _torch_to_ourselves() as ranks:
+        from fastbert.tasks import setup
+        from fastbert.train.loop import Job
+
+        options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
+        model, training, contents = setup.start_training(
+            setup.OBJECTIVES[settings.task], settings.model, train, **options
+        )
+        heldout = setup.dev_task(training, dev)
+        train.report()
+        dev.report()
+        epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
+        contents |= {"train": train.fingerprint(), "dev": dev.fingerprint()}
+        steps = settings.steps or settings.epochs * epoch
+        job = Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
+        # The run's record holds the data's name and fingerprint, never its rows.
+        names = {name: named_paths(_as_paths(getattr(settings, name))) or f"--{name}" for name in ("train", "dev")}
+        return _train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
+
+
+def _corpora_among(data: Any) -> list[Corpus]:
+    """None, if it is labelled data."""
+    paths = _as_paths([data] if isinstance(data, str | os.PathLike) else data)
+    if not (isinstance(paths, list) and paths and isinstance(first := paths[0], Path)):
+        return []
+    misspelt = not (first.exists() or first.suffix or "*" in str(first))
+    is_corpus = misspelt or any((first / name).exists() for name in (MANIFEST, WORK_FOLDER, "tokens.bin"))
+    return [Corpus.open(path) for path in paths] if is_corpus else []
+
+
+def _score(model: Any, data: Any, most_tokens: int, settings: EvaluateSettings, ranks: Any) -> dict[str, Any]:
+    from fastbert.infer.rows import not_finite
+    from fastbert.train.loop import named_failures
+    from fastbert.train.scoring import score
+
+    with named_failures():
+        runner = _runner(model, settings, ranks)
+        metrics = score(runner, data, ranks, settings.micro_batch_size or max(1, runner.pass_tokens // most_tokens))
+    if not all(map(math.isfinite, metrics.values())):
+        raise not_finite(runner.model)
+    return metrics
+
+
+def _runner(model: Any, settings: InferenceSettings, ranks: Any) -> Any:
+    from fastbert.infer.runner import Runner
+
+    return Runner(model, ranks, settings.precision, settings.cuda_graphs)
+
+
+def _evaluate_on_corpora(settings: EvaluateSettings, corpora: list[Corpus], ranks: Any) -> dict[str, Any]:
+    from fastbert.tasks import pretraining_setup as setup
+
+    seq_len = 128 if settings.seq_len is None else settings.seq_len
+    model, nsp = setup.model_to_score(settings.model, corpora[0], seq_len, settings.nsp)
+    split = settings.split or setup.default_split(settings.model, model.config)
+    data = setup.scoring_data(corpora, split, seq_len, nsp, settings.count or 4096)
+    return _score(model, data, seq_len, settings, ranks) | {"split": split}
+
+
+@takes(EvaluateSettings)
+def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
+    """Returns the scores, and for a corpus the `split` that was scored. Labelled `data` may be in memory."""
+    if corpora := _corpora_among(settings.data):
+        with _torch_to_ourselves() as ranks:
+            return _evaluate_on_corpora(settings, corpora, ranks)
+    for_corpus = settings.split not in (None, "all") or settings.nsp is not None
+    require(not for_corpus, "--split and --nsp are for a corpus, not for labelled data")
+    source, given = TaskSource(_as_paths(settings.data), settings, splits=DEV), settings.answer_options()
+    with _torch_to_ourselves() as ranks:
+        from fastbert.model.loading import load_config
+        from fastbert.tasks import setup
+
+        config, advice = load_config(settings.model), "so --data must be a corpus from `fastbert prepare`"
+        tuned = setup.objective_of(config) in setup.OBJECTIVES.values()
+        require(tuned, f"--model {settings.model} is not fine-tuned, {advice}")
+        model, objective = setup.load_trained(settings.model, config, settings.seq_len, source, **given)
+        task = setup.scoring_task(objective, source, settings.count)
+        source.report()
+        return _score(model, task, int(task.examples.lengths.max()), settings, ranks)
+
+
+@contextlib.contextmanager
+def _rows_job(settings: RowSettings, *outputs: Path) -> Iterator[tuple[TaskSource, Any]]:
+    """The input and the one rank, once it is known that the outputs can be written and harm nothing."""
+    require(os.environ.get("WORLD_SIZE", "1") == "1", "this command runs as one process: drop the launcher")
+    source = TaskSource(settings.data, settings)
+    with contextlib.ExitStack() as stack:
+        for output in outputs:
+            stack.enter_context(claim_output(output, source.files, settings.model))
+        yield source, stack.enter_context(_torch_to_ourselves())
+
+
+def _predict(settings: PredictSettings, keep: bool) -> list[dict[str, Any]]:
+    outputs, given = [Path(settings.output)] if settings.output else [], settings.answer_options()
+    with _rows_job(settings, *outputs) as (source, ranks):
+        from fastbert.infer.rows import run_parts
+        from fastbert.model.loading import load_config
+        from fastbert.tasks.setup import load_trained
+
+        model, objective = load_trained(settings.model, load_config(settings.model), settings.seq_len, source, **given)
+        answers = (
+            record.identity | answer
+            for examples, found in run_parts(_runner(model, settings, ranks), objective, source)
+            for record, answer in zip(examples.records, objective.answers(examples, found), strict=True)
+        )
+        kept = list(answers) if keep else []
+        for output in outputs:
+            write_answers(output, kept or answers)
+        return kept
+
+
+@takes(PredictSettings)
+def predict(settings: PredictSettings) -> list[dict[str, Any]]:
+    """Returns a dict for each row. `data` is a path, a list of texts, or a table in memory."""
+    return _predict(settings, keep=True)
+
+
+@takes(PredictSettings)
+def predict_to_file(settings: PredictSettings) -> None:
+    """Keeps no answers, so that memory does not grow with the data."""
+    _predict(settings, keep=False)
+
+
+@takes(EmbedSettings)
+def embed(settings: EmbedSettings) -> np.ndarray:
+    """Returns an array, which is mapped from `output` if there is one. `data` is as for `predict`."""
+    outputs = [Path(settings.output)] if settings.output else []
+    outputs += [path.with_suffix(".tokens.jsonl") for path in outputs if settings.pooling == "tokens"]
+    with _rows_job(settings, *outputs) as (source, ranks):
+        from fastbert.infer.vectors import load_embedder, vector_blocks
+
+        model, objective, folder = load_embedder(settings)
+        runner = _runner(model, settings, ranks)
+        if not outputs:
+            return np.concatenate(list(vector_blocks(runner, objective, folder, source, None)))
+        with (
+            write_whole(outputs[0]) as stream,
+            write_whole(outputs[1]) if outputs[1:] else contextlib.nullcontext() as index,
+        ):
+            write_vectors(stream, vector_blocks(runner, objective, folder, source, index))
+        return np.load(outputs[0], mmap_mode="c")

@@ -1,0 +1,166 @@
+"""From texts to the encoder's input: tokens, cut to length, among the special tokens of the tokenizer's template."""
+
+import json
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, takewhile
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from fastbert.data.ragged import ranges
+from fastbert.data.tokenizer import plain_definition
+from fastbert.errors import require
+
+Item = TypeVar("Item")
+Segments = Sequence[Sequence[int]]
+
+# The tokenizer needs over 100 bytes a character while it works, so it is given about this many at a time.
+CHARACTERS_AT_ONCE = 250_000
+# Cutting a text inside a word changes that word's tokens. WordPiece gives a word at most 100.
+UNSURE_TOKENS = 128
+
+
+def chunks(items: Iterable[Item], count: int, total: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Each ends once it has `count` items, or their sizes add up to `total`."""
+    chunk, used = [], 0
+    for item in items:
+        chunk.append(item)
+        used += size(item)
+        if len(chunk) == count or used >= total:
+            yield chunk
+            chunk, used = [], 0
+    if chunk:
+        yield chunk
+
+
+class Slot(NamedTuple):
+    """A part of a template: the tokens of one of the texts, or else some special tokens."""
+
+    segment: int | None
+    specials: list[int]
+    type_id: int
+
+
+class Inputs:
+    """Sequences laid end to end."""
+
+    def __init__(self, sequences: Iterable[Segments], templates: dict[int, list[Slot]]) -> None:
+        ids, type_ids, cu_seqlens = array("i"), bytearray(), array("q", [0])
+        self.text_tokens = 0
+        for segments in sequences:
+            self.text_tokens += sum(map(len, segments))
+            for segment, specials, type_id in templates[len(segments)]:
+                tokens = specials if segment is None else segments[segment]
+                ids.extend(tokens)
+                type_ids.extend(bytes([type_id]) * len(tokens))
+            cu_seqlens.append(len(ids))
+        self.ids, self.type_ids, self.cu_seqlens = np.asarray(ids), np.asarray(type_ids), np.asarray(cu_seqlens)
+        self.lengths = np.diff(self.cu_seqlens)
+
+    def token_indices(self, sequences: np.ndarray) -> np.ndarray:
+        return ranges(self.cu_seqlens[sequences], self.lengths[sequences])
+
+    def is_first(self) -> np.ndarray:
+        """For each token, whether it opens a sequence, as [CLS] does."""
+        marks = np.zeros(len(self.ids), bool)
+        marks[self.cu_seqlens[:-1]] = True
+        return marks
+
+
+class Splitter:
+    """Splits texts into tokens, and fits them into sequences of at most `seq_len`.
+
+    A special token typed in a text is plain text, except the mask token if `masks` is set.
+    """
+
+    def __init__(self, tokenizer: Any, seq_len: int, masks: bool = False) -> None:
+        self.tokenizer, self.seq_len, self.unknown_id = tokenizer, seq_len, tokenizer.unk_token_id
+        definition = plain_definition(tokenizer)
+        self.backend = Tokenizer.from_str(_with_plain_token(definition, tokenizer.mask_token) if masks else definition)
+        self.backend.encode_special_tokens = True
+        self.reserved = set(tokenizer.all_special_ids) - {self.unknown_id, tokenizer.mask_token_id if masks else None}
+        self.templates = {segments: self._template(segments) for segments in (1, 2)}
+
+    def _template(self, segments: int) -> list[Slot]:
+        """Read off the tokenizer's own output: RoBERTa, for one, has two separators in a pair and one segment type."""
+        processor, name = self.tokenizer.backend_tokenizer.post_processor, self.tokenizer.name_or_path
+        made = processor and processor.process(*self.backend.encode_batch(["a"] * segments))
+        require(made and made.special_tokens_mask[0], f"the tokenizer of {name} puts no [CLS] or <s> before a text")
+        typed = "token_type_ids" in self.tokenizer.model_input_names
+        tokens = zip(made.special_tokens_mask, made.type_ids, made.ids, strict=True)
+        numbers = iter(range(segments))
+        return [
+            Slot(None if special else next(numbers), [token[2] for token in run] * special, type_id * typed)
+            for (special, type_id), run in groupby(tokens, lambda token: token[:2])
+        ]
+
+    def specials_before(self, segment: int, segments: int) -> int:
+        earlier = takewhile(lambda slot: slot.segment != segment, self.templates[segments])
+        return sum(len(slot.specials) for slot in earlier)
+
+    def room(self, segments: int) -> int:
+        """For the tokens of a sequence's texts."""
+        return self.seq_len - sum(len(slot.specials) for slot in self.templates[segments])
+
+    def ids(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        for chunk in chunks(texts, 1024, CHARACTERS_AT_ONCE, len):
+            yield from map(self._plain_ids, self.backend.encode_batch_fast(chunk))
+
+    def located_ids(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Slower than `ids`, but with the characters at which each token starts and ends."""
+        for chunk in chunks(texts, 256, CHARACTERS_AT_ONCE, len):
+            for encoding in self.backend.encode_batch(chunk):
+                yield np.array(self._plain_ids(encoding), np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2)
+
+    def _plain_ids(self, encoding: Encoding) -> list[int]:
+        """A Unigram model has its special tokens among its pieces, and so finds them in a text all the same."""
+        ids = encoding.ids
+        return ids if self.reserved.isdisjoint(ids) else [self.unknown_id if id in self.reserved else id for id in ids]
+
+    def leading_ids(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Each text's first `seq_len` tokens, from no more of a long text than that takes."""
+        enough = self.seq_len + UNSURE_TOKENS
+        first_try = 6 * enough
+        for text, ids in zip(texts, self.ids(text[:first_try] for text in texts), strict=True):
+            characters = first_try
+            while len(ids) < enough and characters < len(text):
+                characters *= 2
+                [ids] = self.ids([text[:characters]])
+            yield ids[: self.seq_len]
+
+    def cut(self, segments: Segments, texts: Sequence[str]) -> Segments:
+        """As transformers cuts a pair: the longer text loses its end first, and keeps the odd token."""
+        room = self.room(len(segments))
+        if len(segments) == 1:
+            return [segments[0][:room]]
+        first, second = segments
+        lengths = [len(first), len(second)]
+        if room % 2 and min(lengths) == self.seq_len:
+            lengths = [sum(map(len, self.ids(_pieces(text)))) for text in texts]
+        kept = min(*lengths, room // 2)
+        kept = kept if lengths[0] <= lengths[1] else room - kept
+        return [first[:kept], second[: room - kept]]
+
+    def inputs(self, sequences: Iterable[Segments]) -> Inputs:
+        return Inputs(sequences, self.templates)
+
+
+def _with_plain_token(definition: str, token: str) -> str:
+    """A token that is added but not special is still found in a text."""
+    fields = json.loads(definition)
+    for added in fields["added_tokens"]:
+        added["special"] &= added["content"] != token
+    return json.dumps(fields)
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Parts that end with a word, where there are spaces, so that their tokens add up to the text's."""
+    return (piece[0] for piece in re.finditer(r".{1,50000}(?:[^ ]{1,50000})?", text, re.DOTALL))
+
+
+def window_starts(length: int, room: int, stride: int) -> list[int]:
+    """Windows of `room` tokens that cover `length`. Each overlaps the next by at least half."""
+    return [*range(0, length - room, max(1, min(stride, room // 2))), max(length - room, 0)]

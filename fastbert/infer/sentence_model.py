@@ -1,0 +1,154 @@
+"""What a sentence-transformers folder does around its encoder: a length and a prompt before, and modules after."""
+
+import json
+import logging
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fastbert.errors import InputError, first_line, require
+from fastbert.model.loading import load_config
+
+POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "max": "max", "max_tokens": "max"}
+ACTIVATIONS = ("Tanh", "Identity", "ReLU", "GELU", "Sigmoid")
+ENCODER_FILES = [
+    f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+]
+# The encoder's settings that are followed here, or that change no vector.
+HARMLESS = {
+    "max_seq_length",
+    "do_lower_case",
+    "transformer_task",
+    "modality_config",
+    "module_output_name",
+    "unpad_inputs",
+}
+log = logging.getLogger(__name__)
+
+
+class Normalize(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return nn.functional.normalize(vectors)
+
+
+@dataclass
+class SentenceModel:
+    """The defaults are those of a model that is not from sentence-transformers."""
+
+    encoder: str
+    """Its hub name or folder."""
+    seq_len: int | None = None
+    lower_case: bool = False
+    prompt: str = ""
+    pooling: str = "mean"
+    modules: list[nn.Module] = field(default_factory=list)
+    width: int | None = None
+    """Vectors are cut to it at the very end."""
+
+
+def read_sentence_model(name: str, with_modules: bool) -> SentenceModel:
+    if not Path(name, "modules.json").is_file():
+        load_config(name)  # It has the message for a wrong name.
+    try:
+        return _Folder(name).read(with_modules)
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        SafetensorError,
+        pickle.PickleError,
+    ) as error:
+        raise InputError(f"--model {name}: its sentence-transformers files are damaged: {first_line(error)}") from error
+
+
+@dataclass
+class _Folder:
+    name: str
+
+    def file(self, folder: str, name: str, usually_absent: bool = False) -> str | None:
+        relative = Path(folder, name)
+        self.require(not relative.is_absolute() and ".." not in relative.parts, "a module outside its folder")
+        if Path(self.name).exists():
+            return str(path) if (path := Path(self.name, relative)).is_file() else None
+        try:
+            return hf_hub_download(self.name, relative.as_posix())
+        except RemoteEntryNotFoundError:
+            return None
+        except LocalEntryNotFoundError as error:
+            # A mirror's "not found" arrives this way, and so does one that the cache remembers.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status != 404 and try_to_load_from_cache(self.name, relative.as_posix()) is None:
+                unknown = f"--model {self.name}: {relative} is not cached, and the hub cannot be asked for it"
+                require(usually_absent, unknown)
+                log.warning("%s: it is taken not to exist", unknown)
+            return None
+
+    def settings(self, folder: str, name: str = "config.json", usually_absent: bool = False) -> Any:
+        path = self.file(folder, name, usually_absent)
+        return json.loads(Path(path).read_bytes()) if path else {}
+
+    def require(self, condition: object, what: str) -> None:
+        advice = "use sentence-transformers with `fastbert.fuse`, or give --pooling for the bare encoder's vectors"
+        require(condition, f"--model {self.name} has {what}, which `embed` cannot follow: {advice}")
+
+    def read(self, with_modules: bool) -> SentenceModel:
+        if not (modules := self.settings("", "modules.json", usually_absent=True)):
+            return SentenceModel(self.name)
+        kinds = [
+            m["type"].rpartition(".")[2] if m["type"].startswith("sentence_transformers.") else m["type"]
+            for m in modules
+        ]
+        root = modules[0]["path"]
+        encoder = next((found for file in ENCODER_FILES if (found := self.settings(root, file))), {})
+        model = SentenceModel(str(Path(self.name, root)) if root else self.name, encoder.get("max_seq_length"))
+        model.lower_case = bool(encoder.get("do_lower_case"))
+        if not with_modules:
+            return model
+        self.require(kinds[:2] == ["Transformer", "Pooling"], f"the modules {', '.join(kinds)}")
+        others = [key for key, value in encoder.items() if value and key not in HARMLESS]
+        self.require(not others, f"the setting {', '.join(others)}")
+        whole = self.settings("", "config_sentence_transformers.json")
+        model.prompt = whole["prompts"][whole["default_prompt_name"]] if whole.get("default_prompt_name") else ""
+        model.width, model.pooling = whole.get("truncate_dim"), self._pooling(modules[1]["path"], model.prompt)
+        model.modules = [self._module(kind, m["path"]) for kind, m in zip(kinds[2:], modules[2:], strict=True)]
+        return model
+
+    def _pooling(self, folder: str, prompt: str) -> str:
+        settings = self.settings(folder)
+        require(settings, f"--model {self.name} lacks {folder}/config.json, which says how it pools: give --pooling")
+        marked = [key.removeprefix("pooling_mode_") for key, on in settings.items() if on and "pooling_mode_" in key]
+        modes = settings.get("pooling_mode") or marked or "mean"
+        mode = modes if isinstance(modes, str) else " and ".join(modes)
+        self.require(mode in POOLINGS, f"{mode} pooling")
+        self.require(not prompt or settings.get("include_prompt", True), "pooling that leaves out its prompt")
+        return POOLINGS[mode]
+
+    def _module(self, kind: str, folder: str) -> nn.Module:
+        self.require(kind in ("Normalize", "Dense", "Dropout"), f"a {kind} module")
+        settings = self.settings(folder, usually_absent=kind != "Dense")
+        ends = {settings.get(f"module_{end}_name") for end in ("input", "output")}
+        self.require(ends <= {None, "sentence_embedding"}, f"a {kind} module for other features")
+        if kind != "Dense":
+            return Normalize() if kind == "Normalize" else nn.Identity()
+        package, _, activation = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
+        self.require(package.startswith("torch.nn") and activation in ACTIVATIONS, f"the activation {activation}")
+        self.require(not settings.get("use_residual"), "a Dense module with a residual")
+        safe = self.file(folder, "model.safetensors")
+        weights = (
+            load_file(safe)
+            if safe
+            else torch.load(self.file(folder, "pytorch_model.bin") or "", "cpu", weights_only=True)
+        )
+        linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+        linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
+        return nn.Sequential(linear, getattr(nn, activation)()).requires_grad_(False)

@@ -1,0 +1,74 @@
+"""Writes answers and vectors as they come. A file appears whole or not at all."""
+
+import contextlib
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from fastbert.data.read.files import DECOMPRESSORS
+from fastbert.data.read.header import NUMBER
+from fastbert.errors import require
+from fastbert.files import lock, write_whole
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+
+
+@contextlib.contextmanager
+def claim_output(output: Path, inputs: Sequence[Path], model: str) -> Iterator[None]:
+    """Checks that writing `output` harms nothing, and keeps other jobs from it."""
+    require(output.parent.is_dir(), f"--output {output}: there is no folder {output.parent}")
+    require(output.is_file() or not output.exists(), f"--output {output} is not a regular file")
+    require(not (output.exists() and any(map(output.samefile, inputs))), f"--output {output} would overwrite --data")
+    in_model = output.exists() and output.resolve().parent == Path(model).resolve()
+    require(not in_model, f"--output {output} would overwrite a file of --model")
+    unwritten = output.suffix.lower() in (*DECOMPRESSORS, ".parquet", ".xlsx")
+    require(not unwritten, f"--output {output}: {output.suffix} is not written; use .jsonl, .csv or .tsv")
+    real = output.resolve()
+    marker = real.with_name(f".{real.name[-200:]}.fastbert-lock")
+    with lock(marker, f"--output {output} is being written by another job"):
+        try:
+            yield
+        finally:
+            marker.unlink(missing_ok=True)
+
+
+def json_line(value: Any) -> bytes:
+    return f"{json.dumps(value, ensure_ascii=False, allow_nan=False)}\n".encode()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins as a formula does."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) and not NUMBER.fullmatch(value)
+    return f"'{value}" if formula else value
+
+
+def write_answers(path: Path, answers: Iterable[dict[str, Any]]) -> None:
+    """JSON Lines, unless the name ends in .csv or .tsv."""
+    delimiter = DELIMITERS.get(path.suffix.lower())
+    with write_whole(path) as stream:
+        if not delimiter:
+            stream.writelines(map(json_line, answers))
+            return
+        text = io.TextIOWrapper(stream, "utf-8", newline="")
+        table = csv.writer(text, delimiter=delimiter)
+        for number, answer in enumerate(answers):
+            table.writerows([list(answer)] * (number == 0) + [[_cell(value) for value in answer.values()]])
+        text.detach()
+
+
+def write_vectors(stream: IO[bytes], blocks: Iterable[np.ndarray]) -> None:
+    """As one float32 .npy array. NumPy's header leaves room for the number of rows to grow."""
+    shape = (0, 0)
+    for block in blocks:
+        shape = (shape[0] + len(block), block.shape[1])
+        stream.seek(0)
+        np.lib.format.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        stream.seek(0, io.SEEK_END)
+        stream.write(np.ascontiguousarray(block, "<f4").data)

@@ -1,0 +1,44 @@
+"""A number for a text or a pair, read from its first token."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastbert.data.labelled.examples import Examples, text_examples
+from fastbert.data.labelled.labels import read_numbers
+from fastbert.data.labelled.source import TaskSource
+from fastbert.data.labelled.texts import Texts
+from fastbert.model.batch import Batch
+from fastbert.tasks.classify import logits_by_sequence
+from fastbert.tasks.metrics import correlations
+from fastbert.tasks.task import Objective, named_labels
+
+
+class Regress(Objective):
+    head = "SequenceClassification"
+    read = staticmethod(read_numbers)
+    outputs = staticmethod(logits_by_sequence)
+
+    @staticmethod
+    def head_settings(records: Sequence[Texts], source: TaskSource) -> dict[str, Any]:
+        return named_labels(["score"]) | {"problem_type": "regression"}
+
+    def examples(self, records: Sequence[Texts], source: TaskSource) -> Examples:
+        examples = text_examples(records, source, self.splitter)
+        if source.labelled:
+            examples.targets = np.array([float(record.label) for record in records])
+        return examples
+
+    @staticmethod
+    def loss_sums(model: Any, batch: Batch) -> Tensor:
+        errors = logits_by_sequence(model, batch)[:, 0] - batch.targets
+        # Any number can be a target, so slack is known by its empty sequence.
+        return errors.where(batch.cu_seqlens.diff() > 0, 0).square().sum()[None]
+
+    def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
+        return ({"score": score} for score in outputs[:, 0].tolist())
+
+    def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
+        return correlations(examples.targets, outputs[:, 0].double().numpy())

@@ -1,0 +1,151 @@
+"""A task is an objective and some examples. Together they are what the training loop and inference take."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastbert.data.labelled.examples import Examples
+from fastbert.data.labelled.inputs import Splitter
+from fastbert.data.labelled.source import TaskSource
+from fastbert.data.ragged import cumulative, ranges
+from fastbert.errors import require
+from fastbert.model.batch import Batch
+from fastbert.model.loading import Head
+
+Outputs = Sequence[tuple[np.ndarray, Tensor]]
+
+
+class Objective:
+    """What a model is asked for: its head, its loss, how its outputs become answers, and how those are scored.
+
+    `outputs` and `loss_sums` may be captured in a CUDA graph. So they never wait for the device, know nothing of
+    the examples but the batch, and allow for its slack.
+    """
+
+    head: ClassVar[Head | None]
+    reads_masks: ClassVar[bool] = False
+    pooled = False
+    """There is one output for each example, in place of one for each row that the head reads."""
+
+    def __init__(self, config: Any, splitter: Splitter) -> None:
+        self.config, self.splitter = config, splitter
+
+    @staticmethod
+    def read(source: TaskSource) -> Iterable[Any]:
+        """The source's records."""
+        raise NotImplementedError
+
+    @staticmethod
+    def head_settings(records: Sequence[Any], source: TaskSource) -> dict[str, Any]:
+        """What the config of a model trained on these records must say."""
+        return named_labels(["LABEL_0", "LABEL_1"])
+
+    def examples(self, records: Sequence[Any], source: TaskSource) -> Examples:
+        raise NotImplementedError
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        """In fp32, with a row for each that the head reads, and then perhaps rows of slack."""
+        raise NotImplementedError
+
+    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
+        """One for each record, from the outputs of all the examples in order."""
+        raise NotImplementedError
+
+    def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
+        raise NotImplementedError
+
+    @property
+    def label_names(self) -> list[str]:
+        return label_names(self.config)
+
+
+def label_names(config: Any) -> list[str]:
+    return [str(config.id2label[number]) for number in range(config.num_labels)]
+
+
+def named_labels(names: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+
+
+def first_rows(hidden: Tensor, batch: Batch) -> Tensor:
+    """Of the rows that are read, each sequence's first."""
+    return hidden.index_select(0, batch.cu_read_rows[:-1])
+
+
+@lru_cache(maxsize=1)
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+class Task:
+    """The loop's `TrainingData` and `ScoringData`. `seed` orders the epochs."""
+
+    loss_names: tuple[str, ...] = ("loss",)
+
+    def __init__(self, objective: Objective, records: Sequence[Any], source: TaskSource, seed: int = 0) -> None:
+        self.objective, self.seed = objective, seed
+        self.outputs, self.loss_sums = objective.outputs, objective.loss_sums
+        self.examples = examples = objective.examples(records, source)
+        self.count = len(examples.lengths)
+        source.require_examples(self.count)
+        source.count_tokens(examples.inputs, objective.splitter)
+        one_segment = getattr(objective.config, "type_vocab_size", None) == 1
+        require(
+            not (one_segment and examples.inputs.type_ids.any()),
+            "--model has one segment embedding, and pairs need two",
+        )
+
+    @property
+    def most_tokens(self) -> int:
+        """In one example."""
+        return self.objective.splitter.seq_len * int(self.examples.sequence_counts.max())
+
+    def lengths(self, numbers: np.ndarray) -> np.ndarray:
+        return self.examples.lengths[numbers]
+
+    def batch(self, numbers: np.ndarray) -> Batch:
+        examples, inputs = self.examples, self.examples.inputs
+        counts = examples.sequence_counts[numbers]
+        sequences = ranges(examples.cu_sequences[numbers], counts)
+        tokens = inputs.token_indices(sequences)
+        rows = None if examples.is_read is None else np.flatnonzero(examples.is_read[tokens])
+        labels = None if examples.token_labels is None else examples.token_labels[tokens[rows]]
+        return Batch.pack(
+            inputs.ids[tokens],
+            inputs.type_ids[tokens],
+            inputs.lengths[sequences],
+            counts=(len(numbers if labels is None else labels),),
+            read_rows=rows,
+            token_labels=labels,
+            targets=None if examples.targets is None else examples.targets[numbers],
+            cu_choices=None if examples.choices is None else cumulative(counts),
+        )
+
+    def steps_in_epoch(self, batch_size: int) -> int:
+        return -(-self.count // batch_size)
+
+    def step_numbers(self, step: int, batch_size: int) -> np.ndarray:
+        epoch, turn = divmod(step - 1, self.steps_in_epoch(batch_size))
+        return _epoch_order(self.seed, epoch, self.count)[turn * batch_size : (turn + 1) * batch_size]
+
+    def in_order(self, outputs: Outputs) -> Tensor:
+        """From each batch's example numbers and outputs: the outputs of all examples, with no slack."""
+        counts = np.ones(self.count, np.int64) if self.objective.pooled else self.examples.read_counts
+        numbers = np.concatenate([numbers for numbers, _ in outputs])
+        real = torch.cat([rows[: counts[numbers].sum()] for numbers, rows in outputs])
+        return real[ranges(cumulative(counts[numbers])[np.argsort(numbers)], counts)]
+
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        """If any output is not finite, no score is."""
+        ordered = self.in_order(outputs)
+        if ordered.isfinite().all():
+            return self.objective.scores(self.examples, ordered)
+        return dict.fromkeys(self.objective.scores(self.examples, torch.zeros_like(ordered)), math.nan)

@@ -1,0 +1,1 @@
+from tests.finetuning import bert, cases, save, tuned  # noqa: F401

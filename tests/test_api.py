@@ -1,0 +1,138 @@
+"""The six functions, as a notebook or a server calls them."""
+
+# ruff: noqa: F811
+import dataclasses
+import inspect
+import json
+import logging
+import os
+import random
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+import fastbert
+from fastbert.settings import FinetuneSettings
+from tests import labelled_files as files
+from tests.families import family_model
+from tests.finetuning import bert, embed, evaluate, finetune, predict, refused, tuned  # noqa: F401
+
+ROWS = [{"text": f"the {word} cat", "label": word} for word in ("good", "bad", "good")]
+
+
+def process_state():
+    log, generators = logging.getLogger("fastbert"), (random.getstate(), np.random.get_state()[1].tolist())
+    return {
+        "environment": dict(os.environ),
+        "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)],
+        "group": torch.distributed.is_initialized(),
+        "logging": (list(logging.root.handlers), logging.root.level, list(log.handlers), log.level, log.propagate),
+        "random": (*generators, torch.get_rng_state().tolist()),
+        "threads": {thread for thread in threading.enumerate() if not thread.daemon},
+    }
+
+
+def write_documents(path):
+    draw = random.Random(0)
+    documents = ("\n".join(" ".join(files.filler(draw)) + "." for _ in range(6)) for _ in range(30))
+    path.write_text("\n\n".join(documents))
+
+
+def test_all_six_run_in_a_thread_and_again_and_leave_nothing_behind(bert, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(bert, tmp_path / "bert")
+    write_documents(tmp_path / "text.txt")
+    short = {"steps": 2, "seq_len": 16, "batch_size": 4, "precision": "fp32"}
+
+    def everything(home):
+        made = fastbert.prepare("~/text.txt", output=f"{home}/corpus", tokenizer="~/bert", workers=1)
+        losses = fastbert.pretrain(data=f"{home}/corpus", model="~/bert", output=f"{home}/pre", **short)
+        scores = finetune(
+            task="classify", model=f"{home}/pre/model", train=ROWS, dev=ROWS, output=f"{home}/run", **short
+        )
+        assert evaluate(model=f"{home}/run/model", data=ROWS) == scores
+        answers = predict(model=f"{home}/run/model", data=["the cat"], output=f"{home}/answers.jsonl")
+        return made["documents"], losses, answers, embed(model=f"{home}/pre/model", data=["a", "cat"]).tolist()
+
+    before = process_state()
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(everything, ["~/a", "~/b"])
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert everything("~/c") == first == second
+    assert process_state() == before
+    assert first[0] == 30 and (tmp_path / "a/answers.jsonl").exists() and not (tmp_path / "~").exists()
+
+
+def test_every_form_of_data_gives_the_same_results(tuned, tmp_path):
+    model, rows = tuned("regress").model, [row | {"label": number} for number, row in enumerate(ROWS)]
+    frame, texts = pd.DataFrame(rows, index=[7, 3, 5]), [row["text"] for row in rows]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved")
+    shards = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    frame[:2].to_csv(shards[0], index=False)
+    frame[2:].to_csv(shards[1], index=False)
+    tables = [frame, pa.Table.from_pylist(rows), datasets.Dataset.from_list(rows), tmp_path / "saved", shards]
+    scores, answers = evaluate(model=model, data=rows), predict(model=model, data=texts)
+    for table in [*tables, list(map(str, shards)), [tuple(row.values()) for row in rows]]:
+        assert evaluate(model=model, data=table) == scores
+    for table in [*tables, frame["text"], np.array(texts), iter(texts), str(tmp_path / "*.csv")]:
+        assert predict(model=model, data=table) == answers
+
+
+def test_the_signature_is_the_commands_flags():
+    parameters = inspect.signature(fastbert.finetune).parameters
+    assert parameters.keys() == {"config", *(field.name for field in dataclasses.fields(FinetuneSettings))}
+    assert (parameters["epochs"].default, parameters["task"].default) == (3, inspect.Parameter.empty)
+    assert {"embed", "InputError"} <= set(dir(fastbert)) and "Fine-tune a BERT" in fastbert.finetune.__doc__
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"epoch": 1}, "no setting 'epoch': try 'epochs'"),
+        ({"model": None}, "needs model"),
+        ({"epochs": 1.5}, "epochs must be a whole number, not 1.5"),
+        ({"epochs": True}, "epochs must be a whole number"),
+        ({"lr": "fast"}, "lr must be a number or None"),
+        ({"task": "ner"}, "task must be 'classify' or 'regress'"),
+        ({"text": [None]}, "text must be a list, each a string"),
+        ({"epochs": np.int64(0)}, "--epochs must be above 0"),
+        ({"train": 7}, "--train must be a list or a table"),
+        ({"config": "absent.yaml"}, "config absent.yaml cannot be read"),
+    ],
+)
+def test_a_wrong_keyword_or_value_is_an_input_error(changes, cause):
+    with refused(cause):
+        fastbert.finetune(**{"task": "classify", "model": "m", "train": ROWS, "dev": ROWS, "output": "o"} | changes)
+
+
+def test_keywords_override_a_config_file(bert, tmp_path):
+    (tmp_path / "c.yaml").write_text("pooling: cls\nlayers: [0, 1]\nnormalize: true\n")
+    vectors = embed(model=bert, data=["cat"], config=tmp_path / "c.yaml", normalize=False)
+    assert vectors.tolist() == embed(model=bert, data=["cat"], pooling="cls", layers=(0, 1)).tolist()
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert", "electra"])
+def test_a_corpus_that_was_trained_on_is_scored_on_its_heldout_part(bert, tmp_path, caplog, family):
+    start, corpus = family_model(bert, family), tmp_path / "corpus"
+    write_documents(tmp_path / "text.txt")
+    with (tmp_path / "text.txt").open("a") as text:
+        text.write("\n\n" + "The cat saw ζ. " * 90)
+    fastbert.prepare(tmp_path / "text.txt", output=corpus, tokenizer=start, workers=1)
+    caplog.clear()
+    flags = {"data": corpus, "seq_len": 32, "precision": "fp32"}
+    results = fastbert.pretrain(**flags, model=start, output=tmp_path / "run", steps=2, batch_size=4)
+    assert ("nsp_loss" in results) == (family == "bert") and ("are unknown" in caplog.text) == (family != "roberta")
+    model = shutil.move(tmp_path / "run/model", tmp_path / "moved")
+    assert fastbert.evaluate(**flags, model=model) == pytest.approx(results | {"split": "heldout"})
+    assert fastbert.evaluate(**flags, model=model, split="train", count=2)["split"] == "train"
+    assert fastbert.evaluate(**flags, model=start, count=2)["split"] == "all"
+    assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["nsp"] == (family == "bert")
