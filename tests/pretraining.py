@@ -16,7 +16,9 @@ def small_model(dropout=0.0, **options):
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 52, "max_position_embeddings": 64}
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    model = BertForPreTraining(BertConfig(num_attention_heads=2, **{"num_hidden_layers": 2} | sizes | rates | options))
+    model = BertForPreTraining(
+        BertConfig(**{"num_hidden_layers": 2, "num_attention_heads": 2} | sizes | rates | options)
+    )
     # Fresh biases are zero and fresh norms are one, which would hide a fault in either.
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.05

@@ -1,7 +1,7 @@
 """BERT's encoder over packed tokens. It runs on the modules, and so the parameter names, of transformers."""
 
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,7 @@ from fastbert.model.embeddings import embed
 from fastbert.model.families import LayerParts, dropout_rate, layers_of, parts_of
 from fastbert.model.internals import recompute_function
 from fastbert_kernels import Sequences, add_layer_norm, cross_attention
-from fastbert_kernels.blocks.whole import LayerSettings, LayerWeights, Layout, encoder_layer
-from fastbert_kernels.dropout import Seeds
+from fastbert_kernels.blocks.whole import LayerSettings, LayerWeights, Layout, Pass, encoder_layer
 
 
 class WeightHolder(nn.Module):
@@ -52,12 +51,12 @@ def layer_outputs(
     a dropout that is in it too. Each output passes through `observe`, which must keep its values.
     """
     layers = list(layers_of(base_model))
-    seeds, narrow = Seeds(len(layers)), None
+    shared, narrow = Pass(len(layers)), None
     training = base_model.training and torch.is_grad_enabled()
     all_marked = training and vars(base_model).get("gradient_checkpointing")
     for depth, layer in enumerate(layers):
         layout = Layout(sequences, rows if depth == len(layers) - 1 else None, keys)
-        run = partial(_run_layer, layer, layout, called, seeds, depth)
+        run = partial(_run_layer, layer, layout, called, shared, depth)
         # transformers marks the layers, perhaps only some, and says how to recompute. A WeightHolder has no mark.
         if training and vars(layer).get("gradient_checkpointing", all_marked):
             recompute = recompute_function(layer) or partial(checkpoint, use_reentrant=False)
@@ -68,21 +67,21 @@ def layer_outputs(
         yield hidden
 
 
-def _first_output(run: Callable[..., tuple[Tensor, Any]], hidden: Tensor) -> Tensor:
+def _first_output(run: Callable[..., Sequence[Any]], hidden: Tensor) -> Tensor:
     return run(hidden, None)[0]
 
 
 def _run_layer(
-    layer: Any, layout: Layout, called: Container[nn.Module], seeds: Seeds, depth: int, hidden: Tensor,
+    layer: Any, layout: Layout, called: Container[nn.Module], shared: Pass, depth: int, hidden: Tensor,
     narrow: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> Sequence[Any]:  # fmt: skip
     """`narrow` is `hidden` in 16 bits, if the layer before has left that."""
     if isinstance(layer, WeightHolder):
-        return layer(encoder_layer, _settings(parts_of(layer.module)), hidden, narrow, layout, seeds, depth)
+        return layer(encoder_layer, _settings(parts_of(layer.module)), hidden, narrow, layout, shared, depth)
     parts = parts_of(layer)
     if layer in called:
         return _call_layer(parts, called, hidden, layout), None
-    return encoder_layer(LayerWeights(layer_parameters(parts)), _settings(parts), hidden, narrow, layout, seeds, depth)
+    return encoder_layer(LayerWeights(layer_parameters(parts)), _settings(parts), hidden, narrow, layout, shared, depth)
 
 
 def layer_parameters(parts: LayerParts) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fastbert_kernels.language import HAS_TRITON, triton
 
@@ -115,9 +116,13 @@ def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: An
     """Run `kernel` on the device of its first argument, which need not be the current one.
 
     Constants go by keyword, and nothing else does. Fake tensors skip the launch, so each launcher is also its own
-    shape function for torch.compile. Returns the compiled kernel, if there is one.
+    shape function for torch.compile. If the kernel had been kept, returns its launcher and what that takes before
+    and after the arguments.
     """
     first = arguments[0]
+    if has_torch_function_unary(first):
+        # This is how a tape hears of it.
+        return handle_torch_function(launch, (first,), kernel, grid, *arguments, **options)
     if type(first) is FakeTensor or 0 in grid:
         return None
     device = first.get_device()
@@ -126,17 +131,16 @@ def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: An
             return launch(kernel, grid, *arguments, **options)
     # The interpreter and sanitizers replace `run`, and profilers add hooks. They must see every launch.
     if device < 0 or type(kernel).run.__globals__ is not _TRITONS_OWN or _RUNTIME.launch_enter_hook.calls:  # type: ignore[union-attr]
-        return kernel[grid](*arguments, enable_fp_fusion=True, **options)
+        kernel[grid](*arguments, enable_fp_fusion=True, **options)
+        return None
     key = (kernel.fn, device, *options, *options.values(), *specialization(arguments))
     if (kept := _kept_kernels.get(key)) is None:
         compiled = kernel[grid](*arguments, enable_fp_fusion=True, **options)
         if all(parameter.is_constexpr == (parameter.num >= len(arguments)) for parameter in kernel.params):
-            constants = [
-                options.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :]
-            ]
-            _kept_kernels[key] = compiled, compiled.run, compiled.function, compiled.packed_metadata, constants
-        return compiled
-    compiled, run, function, metadata, constants = kept
-    stream, (x, y, z) = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
-    run(x, y, z, stream, function, metadata, None, None, None, *arguments, *constants)
-    return compiled
+            constants = [options.get(entry.name, entry.default) for entry in kernel.params[len(arguments) :]]
+            _kept_kernels[key] = compiled.run, compiled.function, compiled.packed_metadata, constants
+        return None
+    (run, function, metadata, constants), (x, y, z) = kept, (*grid, 1, 1)[:3]
+    before = (x, y, z, torch._C._cuda_getCurrentRawStream(device), function, metadata, None, None, None)
+    run(*before, *arguments, *constants)
+    return run, before, constants

@@ -39,19 +39,6 @@ def draw_seed(device: torch.device, *rates: float) -> Tensor | None:
     return torch.randint(1 << 62, (1,), device=device) if any(map(threshold, rates)) else None
 
 
-class Seeds:
-    """Two seeds for each layer of one pass, all drawn in one launch when a kernel first needs one."""
-
-    def __init__(self, layers: int) -> None:
-        self.layers, self.drawn = layers, tuple[Tensor, ...]()
-
-    def of_layer(self, depth: int, device: torch.device) -> tuple[Tensor, ...]:
-        if not self.drawn:
-            # Rows of 16 bytes, since Triton would compile each kernel again for a seed of another alignment.
-            self.drawn = torch.randint(1 << 62, (2 * self.layers, 2), device=device).unbind()
-        return self.drawn[2 * depth : 2 * depth + 2]
-
-
 @triton.jit
 def _random_words(seed, row, group, plane, call):
     """128 bits of Philox 4x32. Each coordinate has a counter of its own, so none wraps on a large input.

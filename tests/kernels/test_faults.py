@@ -187,8 +187,8 @@ def test_a_kept_kernel_is_the_one_that_triton_would_pick(monkeypatch):
     for arguments, options in cases:
         backend.launch(_scale, (1,), *arguments, **options)
     monkeypatch.setattr(_scale, "pre_run_hooks", [lambda *_, **__: pytest.fail("it went through Triton's `run`")])
-    ours = [backend.launch(_scale, (1,), *arguments, **options) for arguments, options in cases]
-    assert ours == tritons and len(set(ours)) == len(cases)
+    ours = [backend.launch(_scale, (1,), *arguments, **options)[0] for arguments, options in cases]
+    assert ours == [compiled.run for compiled in tritons] and len(set(ours)) == len(cases)
 
 
 def test_arguments_that_triton_tells_apart_never_share_a_kept_kernel():

@@ -1,6 +1,8 @@
 """A whole encoder layer as one autograd node, which is what keeps the host ahead of the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import attrgetter, or_
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +13,17 @@ from fastbert_kernels.backend import compute_dtype, use_triton
 from fastbert_kernels.blocks import launch
 from fastbert_kernels.blocks.op import attention_block, feed_forward_block
 from fastbert_kernels.blocks.weights import BlockWeights, GradientSink
-from fastbert_kernels.dropout import Seeds
 from fastbert_kernels.sequences import Rows, Sequences
-from fastbert_kernels.sums import finish_sums
+from fastbert_kernels.sums import Unfinished, finish_sums
+from fastbert_kernels.tape import Tape
 from fastbert_kernels.varlen_attention import flash
 
 JOINED = 2 * len(BlockWeights._fields)
 # Which of the joined weights are matmuls' operands.
 OPERANDS = (0, 1, 2, 6, 7, 8)
+# With fewer, recording a tape costs more than repeating it saves.
+FEWEST_TAPED_LAYERS = 4
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 class LayerSettings(NamedTuple):
@@ -68,28 +73,72 @@ def _take(x: Tensor, rows: Rows | None) -> Tensor:
     return x if rows is None else x.index_select(0, rows.indices)
 
 
-_Call = tuple[Layout, LayerWeights, LayerSettings, Sequence[Tensor | None]]
+class Pass:
+    """What the layers of one pass through an encoder share: a draw of dropout seeds, and tapes of their launches."""
+
+    def __init__(self, layers: int) -> None:
+        self.layers, self.seeds = layers, tuple[Tensor, ...]()
+        self.tapes: dict[Any, Tape] = {}
+
+    def seeds_of(self, depth: int, device: torch.device) -> Sequence[Tensor]:
+        """One for each half."""
+        if not self.seeds:
+            # Rows of 16 bytes, since Triton would compile each kernel again for a seed of another alignment.
+            self.seeds = torch.randint(1 << 62, (2 * self.layers, 2), device=device).unbind()
+        return self.seeds[2 * depth : 2 * depth + 2]
+
+    def run(self, kind: Any, function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
+        """Calls of one `kind` do the same to their inputs. None is a kind that will not come again."""
+        if kind is None:
+            return function(*inputs)
+        return (self.tapes.get(kind) or self.tapes.setdefault(kind, Tape()))(function, *inputs)
+
+
+class _Form(NamedTuple):
+    """All that a layer's launches depend on, but for the values and addresses of its tensors."""
+
+    settings: LayerSettings
+    recompute: bool
+    dtype: torch.dtype
+    shapes: tuple[torch.Size, ...]
+    dtypes: tuple[torch.dtype, ...]
+    """Of the weights."""
 
 
 def encoder_layer(
-    weights: LayerWeights, settings: LayerSettings, x: Tensor, x_low: Tensor | None, layout: Layout, seeds: Seeds,
+    weights: LayerWeights, settings: LayerSettings, x: Tensor, x_low: Tensor | None, layout: Layout, shared: Pass,
     depth: int,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """`attention_block`, then `feed_forward_block`.
+) -> Sequence[Any]:  # fmt: skip
+    """`attention_block`, then `feed_forward_block`. Returns the output and, under autocast, its copy in 16 bits.
 
-    Under autocast the output also comes in 16 bits, and the next layer spares a cast if it gets that as `x_low`.
+    The next layer spares a cast if it gets that copy as `x_low`.
     """
-    sink, kernels = weights.sink, use_triton(x) and not flash.chosen()
-    if sink and not (kernels and len(weights.tensors) == JOINED and (x.requires_grad or not torch.is_grad_enabled())):
-        weights = LayerWeights(sink.track(weights.tensors), None, weights.recompute)
+    (tensors, sink, recompute), kernels = weights, use_triton(x) and not flash.chosen()
+    if sink and not (kernels and len(tensors) == JOINED and (x.requires_grad or not torch.is_grad_enabled())):
+        tensors, sink = sink.track(tensors), None
     if not kernels:
-        return _in_two_blocks(weights.tensors, settings, x, layout), None
+        return _in_two_blocks(tensors, settings, x, layout), None
     drops = settings.attention_rate or settings.first_rate or settings.second_rate
-    call = (layout, weights, settings, seeds.of_layer(depth, x.device) if drops else (None, None))
-    tracked = () if weights.sink else weights.tensors
-    if backward_follows(x, *tracked):
-        return _Layer.apply(call, x_low, x, *tracked)
-    return _forward(call, x_low, x, training=False)[:2]
+    seeds = shared.seeds_of(depth, x.device) if drops else (None, None)
+    form = _Form(
+        settings, recompute, compute_dtype(tensors[0]), tuple(map(_SHAPE, tensors)), tuple(map(_DTYPE, tensors))
+    )
+    x = x.contiguous()
+    x_low = None if x.dtype == form.dtype else x.detach().to(form.dtype) if x_low is None else x_low
+    tracked = () if sink else tensors
+    training = backward_follows(x, *tracked)
+    kind = None
+    if shared.layers >= FEWEST_TAPED_LAYERS and layout.rows is None and _is_usual((x, *tensors)):
+        kind = (form, x.dtype, x.device, training)
+    forward = partial(shared.run, kind, partial(_forward, form, layout, training))
+    if not training:
+        return forward(x, x_low, *seeds, *tensors)
+    call = (forward, shared, kind, form, layout, seeds, sink, tensors if sink else ())
+    return _Layer.apply(call, x_low, x, *tracked)
+
+
+def _is_usual(tensors: Sequence[Tensor]) -> bool:
+    return all(map(Tensor.is_contiguous, tensors)) and not reduce(or_, map(Tensor.data_ptr, tensors)) & 15
 
 
 def _in_two_blocks(tensors: Sequence[Tensor], settings: LayerSettings, x: Tensor, layout: Layout) -> Tensor:
@@ -111,7 +160,7 @@ def _in_two_blocks(tensors: Sequence[Tensor], settings: LayerSettings, x: Tensor
 
 def _operands(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Joined weights, with the matmuls' operands in `dtype`. Joining and casting are one launch together."""
-    ready, apart = list(map(Tensor.contiguous, tensors[-JOINED:])), len(tensors) > JOINED
+    ready, apart = [tensor.contiguous() for tensor in tensors[-JOINED:]], len(tensors) > JOINED
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     if apart and tensors[0].dtype == dtype:
@@ -131,29 +180,56 @@ def _operands(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return ready
 
 
-def _forward(call: _Call, x_low: Tensor | None, x: Tensor, training: bool) -> tuple[Any, ...]:
-    """The output, its copy in the matmuls' type if that differs, and what backward needs."""
-    layout, (weights, sink, recompute), (heads, attention_rate, first_rate, first_eps, rate, eps), seeds = call
-    dtype, x = compute_dtype(weights[0]), x.contiguous()
-    if len(weights) > JOINED or weights[0].dtype != dtype:
-        weights = _operands(weights, dtype)
-    middle_low = out_low = None
-    if x.dtype == dtype:
+def _forward(
+    form: _Form, layout: Layout, training: bool, x: Tensor, x_low: Any, first_seed: Any, second_seed: Any, *weights: Any
+) -> Sequence[Any]:
+    """The output, its copy in the matmuls' type if that differs, and in training what backward needs."""
+    heads, attention_rate, first_rate, first_eps, rate, eps = form.settings
+    operands, middle_low, out_low = _operands(weights, form.dtype), None, None
+    if x_low is None:
         x, tokens = layout.select(x)
         x_low = x
     else:
-        x_low, tokens = layout.select(x.to(dtype) if x_low is None else x_low)
+        x_low, tokens = layout.select(x_low)
         x, middle_low, out_low = _take(x, layout.rows), torch.empty_like(x_low), torch.empty_like(x_low)
     middle, *first = launch.attend(
-        x, x_low, tokens, *weights[:6], *layout.queried, *layout.attended, heads, attention_rate, first_eps, first_rate,
-        seeds[0], training, narrow_out=middle_low,
+        x, x_low, tokens, *operands[:6], *layout.queried, *layout.attended, heads, attention_rate, first_eps,
+        first_rate, first_seed, training, narrow_out=middle_low,
     )  # fmt: skip
+    first = first if training else []
     middle_low = middle if middle_low is None else middle_low
     out, *second = launch.feed_forward(
-        middle, middle_low, *weights[6:], eps, rate, seeds[1], training,
-        save="input" if recompute else "slope", narrow_out=out_low,
+        middle, middle_low, *operands[6:], eps, rate, second_seed, training,
+        save="input" if form.recompute else "slope", narrow_out=out_low,
     )  # fmt: skip
-    return out, out_low, (x_low, tokens, None if recompute else middle_low, *second, *first, *(() if sink else weights))
+    if not training:
+        return out, out_low
+    return out, out_low, x_low, tokens, None if form.recompute else middle_low, *second, *first, *operands
+
+
+def _backward(
+    form: _Form, layout: Layout, count: int, accumulate: bool, needed: Sequence[bool], grad: Tensor, first_seed: Any,
+    second_seed: Any, x_low: Tensor, tokens: Any, middle_low: Any, *rest: Any,
+) -> Sequence[Any]:  # fmt: skip
+    """x's gradient, and the weights' too unless `rest` ends with tensors for them."""
+    second, first, weights, given = rest[:4], rest[4:11], rest[11 : 11 + JOINED], rest[11 + JOINED :]
+    targets, settings = list(given) or _new_gradients(grad, form, needed), form.settings
+    unfinished: list[Unfinished] = []
+    if form.recompute:
+        middle_low = torch.addcmul(weights[5], first[0], weights[4]).to(x_low.dtype)
+    (grad,) = launch.feed_forward_backward(
+        grad, middle_low, weights[6], weights[8], weights[10], settings.second_rate, second_seed, *second,
+        save="input" if form.recompute else "slope", into=launch.WeightGradients(targets[6:], accumulate, unfinished),
+    )  # fmt: skip
+    grad_x, grad_tokens = launch.attend_backward(
+        grad, x_low, tokens, weights[0], weights[2], weights[4], *layout.queried, *layout.attended, settings.heads,
+        settings.attention_rate, settings.first_rate, first_seed, *first,
+        into=launch.WeightGradients(targets[:6], accumulate, unfinished),
+    )  # fmt: skip
+    finish_sums(unfinished, accumulate)
+    if len(form.shapes) > JOINED:
+        targets[:2] = *((None,) * 3 if targets[0] is None else targets[0].chunk(3)), *targets[1].chunk(3)
+    return _unselect(grad_x, grad_tokens, layout, count), *(() if given else targets)
 
 
 def _unselect(grad_rows: Tensor, grad_tokens: Tensor | None, layout: Layout, count: int) -> Tensor:
@@ -167,11 +243,12 @@ def _unselect(grad_rows: Tensor, grad_tokens: Tensor | None, layout: Layout, cou
     return grad_tokens if rows is None else grad_tokens.index_add_(0, rows.indices, grad_rows)
 
 
-def _new_gradients(like: Tensor, kinds: Sequence[tuple[Any, torch.dtype]], needed: Sequence[bool]) -> list[Any]:
+def _new_gradients(like: Tensor, form: _Form, needed: Sequence[bool]) -> list[Any]:
     """For joined weights, in the parameters' own types. A frozen matrix gets None, which spares its matmul."""
+    kinds: list[tuple[Any, torch.dtype]] = list(zip(form.shapes, form.dtypes, strict=True))
     if len(kinds) > JOINED:
-        joined = [((3 * shape[0], *shape[1:]), dtype) for shape, dtype in (kinds[0], kinds[3])]
-        kinds, needed = [*joined, *kinds[6:]], [any(needed[:3]), *needed[5:]]
+        kinds[:6] = [((3 * shape[0], *shape[1:]), dtype) for shape, dtype in (kinds[0], kinds[3])]
+        needed = [any(needed[:3]), *needed[5:]]
     return [
         like.new_empty(shape, dtype=dtype) if need or len(shape) == 1 else None
         for (shape, dtype), need in zip(kinds, needed, strict=True)
@@ -180,13 +257,11 @@ def _new_gradients(like: Tensor, kinds: Sequence[tuple[Any, torch.dtype]], neede
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, x_low: Tensor | None, x: Tensor, *_: Tensor) -> Any:
-        out, out_low, saved = _forward(call, x_low, x, training=True)
-        # ZeRO-3 frees a layer's weights until backward, so only their types and shapes may stay here.
-        layout, (tensors, sink, recompute), settings, seeds = call
-        kept = tensors if sink else [(tensor.shape, tensor.dtype) for tensor in tensors]
-        ctx.call = layout, kept, sink, recompute, settings, seeds, x.shape[0]
-        ctx.save_for_backward(*saved)
+    def forward(ctx: Any, call: tuple[Any, ...], x_low: Tensor | None, x: Tensor, *tracked: Tensor) -> Any:
+        forward, *ctx.call, seeds, sink, untracked = call
+        out, out_low, *saved = forward(x, x_low, *seeds, *tracked, *untracked)
+        ctx.seeds, ctx.sink, ctx.count, ctx.untracked = seeds, sink, x.shape[0], untracked
+        ctx.save_for_backward(*(saved[:-JOINED] if sink else saved))
         ctx.set_materialize_grads(False)
         if out_low is not None:
             ctx.mark_non_differentiable(out_low)
@@ -197,31 +272,12 @@ class _Layer(torch.autograd.Function):
         refuse_second_order()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        layout, kept, sink, recompute, settings, seeds, count = ctx.call
-        saved = ctx.saved_tensors
-        (x_low, tokens, middle_low), second, first, weights = saved[:3], saved[3:7], saved[7:14], saved[14:] or kept
-        targets = sink.tensors if sink else _new_gradients(grad, kept, ctx.needs_input_grad[3:])
-        accumulate = bool(sink and sink.accumulate)
-        unfinished: list[Any] = []
-        if recompute:
-            middle_low = torch.addcmul(weights[5], first[0], weights[4]).to(x_low.dtype)
-
-        (grad,) = launch.feed_forward_backward(
-            grad.contiguous(), middle_low, weights[6], weights[8], weights[10], settings.second_rate, seeds[1], *second,
-            save="input" if recompute else "slope",
-            into=launch.WeightGradients(targets[6:], accumulate, unfinished),
-        )  # fmt: skip
-        grad_x, grad_tokens = launch.attend_backward(
-            grad, x_low, tokens, weights[0], weights[2], weights[4], *layout.queried, *layout.attended, settings.heads,
-            settings.attention_rate, settings.first_rate, seeds[0], *first,
-            into=launch.WeightGradients(targets[:6], accumulate, unfinished),
-        )  # fmt: skip
-        finish_sums(unfinished, accumulate)
-        grad_x = _unselect(grad_x, grad_tokens, layout, count)
-
+        (shared, kind, form, layout), sink, needed = ctx.call, ctx.sink, ctx.needs_input_grad[3:]
+        grad, accumulate = grad.contiguous(), bool(sink and sink.accumulate)
+        kind = None if kind is None or grad.data_ptr() & 15 else (kind, accumulate, needed)
+        backward = partial(_backward, form, layout, ctx.count, accumulate, needed)
+        tensors = (*ctx.seeds, *ctx.saved_tensors, *ctx.untracked, *(sink.tensors if sink else ()))
+        gradients = shared.run(kind, backward, grad, *tensors)
         if sink:
             sink.on_written()
-            return None, None, grad_x
-        if len(kept) > JOINED:
-            targets[:2] = *((None,) * 3 if targets[0] is None else targets[0].chunk(3)), *targets[1].chunk(3)
-        return None, None, grad_x, *targets
+        return None, None, *gradients

@@ -1,0 +1,148 @@
+"""Repeats a run of allocations, matmuls and launches on other tensors, without the Python that worked it out.
+
+The layers of one pass launch the same kernels at the same sizes, and working those out takes the host longer than
+launching them. Unlike a CUDA graph, a tape is cheap enough to record anew in each pass, and allocates as it goes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fastbert_kernels.backend import launch
+
+_ALLOCATIONS = (Tensor.new_empty, torch.empty_like)
+_PLAIN = {int, float, bool, str, type(None)}
+
+
+class Tape(TorchFunctionMode):
+    """The first call runs `function(*inputs)`, which returns a sequence of tensors and Nones. Later calls repeat it.
+
+    Their inputs must have the first one's shapes, strides, types and alignment. Any other tensor that `function`
+    reads, and all that it decides on the host, stay as they were.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Every input, constant and result has a slot. A step reads some, fills some, and frees those that are done.
+        self.slots: list[Any] = []
+        self.steps: list[tuple[Callable[..., Any], Callable[..., Any], int | slice, list[int]]] = []
+        self.outputs: Callable[..., Any] | None = None
+
+    def __call__(self, function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
+        if self.outputs is None:
+            return self._record(function, inputs)
+        slots = self.slots.copy()
+        slots[: len(inputs)] = inputs
+        for call, arguments, results, done in self.steps:
+            slots[results] = call(*arguments(slots))
+            for slot in done:
+                slots[slot] = None
+        return self.outputs(slots)
+
+    def _record(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor | None]) -> Sequence[Any]:
+        # A tensor that is given twice, as a tied weight is, might be two on a later call.
+        inputs = [None if tensor is None else tensor.detach() for tensor in inputs]
+        self.slots, self.steps = [None] * len(inputs), []
+        self.slot_of = {id(tensor): slot for slot, tensor in enumerate(inputs) if tensor is not None}
+        self.last_use: dict[int, int] = {}
+        with self:
+            outputs = function(*inputs)
+        kept = [self._slot(output) for output in outputs]
+        for slot, step in self.last_use.items():
+            if slot not in kept:
+                self.steps[step][3].append(slot)
+        self.outputs = _getter(kept)
+        return outputs
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs) if kwargs else function(*args)
+        if function is launch:
+            self._add_launch(args, kwargs or {}, result)
+        elif function in _ALLOCATIONS:
+            self._add(*_allocation(result), result)
+        # All else is a question, such as for a shape, or asks for what is so already.
+        elif (
+            result is None
+            or _holds_tensors(result)
+            or (type(result) is Tensor and not _is_idle(function, args, result))
+        ):
+            if kwargs:
+                function, args = _without_keywords(function, args, kwargs)
+            self._add(function, args, result)
+        return result
+
+    def _add_launch(self, args: Sequence[Any], options: dict[str, Any], kept: Any) -> None:
+        if kept is None:
+            self._add(partial(launch, *args[:2], **options), args[2:], None)
+        else:
+            run, before, constants = kept
+            self._add(partial(run, *before), (*args[2:], *constants), None)
+
+    def _add(self, call: Callable[..., Any], arguments: Sequence[Any], result: Any) -> int:
+        """Returns the slot of the result, or of the first if there are several."""
+        reads, first = list(map(self._slot, arguments)), len(self.slots)
+        last_use, step, several = self.last_use, len(self.steps), _holds_tensors(result)
+        for slot in last_use.keys() & reads:
+            last_use[slot] = step
+        for slot, tensor in enumerate(result if several else (result,), first):
+            self.slots.append(None)
+            if tensor is not None:
+                self.slot_of[id(tensor)], last_use[slot] = slot, step
+        self.steps.append((call, _getter(reads), slice(first, len(self.slots)) if several else first, []))
+        return first
+
+    def _slot(self, argument: Any) -> int:
+        kind = type(argument)
+        if kind is Tensor and (slot := self.slot_of.get(id(argument))) is not None:
+            return slot
+        if kind not in _PLAIN:
+            if _holds_tensors(argument):
+                return self._add_holder(_listed, argument)
+            if dataclasses.is_dataclass(argument):
+                # A tensor descriptor.
+                return self._add_holder(kind, [getattr(argument, field.name) for field in dataclasses.fields(argument)])
+        self.slots.append(argument)
+        return len(self.slots) - 1
+
+    def _add_holder(self, make: Callable[..., Any], contents: Sequence[Any]) -> int:
+        """For the step that is being added."""
+        slot = self._add(make, contents, None)
+        self.last_use[slot] = len(self.steps)
+        return slot
+
+
+def _holds_tensors(value: Any) -> bool:
+    return (type(value) is tuple or type(value) is list) and bool(value) and isinstance(value[0], Tensor)
+
+
+def _is_idle(function: Any, args: Sequence[Any], result: Tensor) -> bool:
+    return (function is Tensor.contiguous or function is Tensor.to) and result is args[0]
+
+
+def _getter(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+
+
+def _listed(*items: Any) -> list[Any]:
+    return list(items)
+
+
+def _without_keywords(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
+    """The same call by position. The only tensor that may go by keyword is `out`."""
+    others = partial(function, **{name: value for name, value in keywords.items() if name != "out"})
+    if "out" not in keywords:
+        return others, args
+    return lambda out, *rest: others(*rest, out=out), (keywords["out"], *args)
+
+
+def _allocation(like: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        # What torch.compile's own code calls. It skips the dispatcher, which is half of an allocation's time.
+        return torch._C._dynamo.guards._empty_strided_cuda, (tuple(like.shape), like.stride(), like.dtype)
+    return partial(torch.empty, dtype=like.dtype, device=like.device), (like.shape,)
