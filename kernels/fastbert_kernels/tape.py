@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 from fastbert_kernels.backend import launch
 
 _ALLOCATIONS = (Tensor.new_empty, torch.empty_like)
+# What questions about a tensor return. They launch nothing.
+_ANSWERS = {torch.Size, torch.dtype, torch.device, bool, int}
 _PLAIN = {int, float, bool, str, type(None)}
 
 
@@ -32,7 +34,7 @@ class Tape(TorchFunctionMode):
         # Every input, constant and result has a slot. A step reads some, fills some, and frees those that are done.
         self.slots: list[Any] = []
         self.steps: list[tuple[Callable[..., Any], Callable[..., Any], int | slice, list[int]]] = []
-        self.outputs: Callable[..., Any] | None = None
+        self.outputs: int | None = None
 
     def __call__(self, function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
         if self.outputs is None:
@@ -43,7 +45,7 @@ class Tape(TorchFunctionMode):
             slots[results] = call(*arguments(slots))
             for slot in done:
                 slots[slot] = None
-        return self.outputs(slots)
+        return slots[self.outputs]
 
     def _record(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor | None]) -> Sequence[Any]:
         # A tensor that is given twice, as a tied weight is, might be two on a later call.
@@ -53,20 +55,20 @@ class Tape(TorchFunctionMode):
         self.last_use: dict[int, int] = {}
         with self:
             outputs = function(*inputs)
-        kept = [self._slot(output) for output in outputs]
+        kept = self._add(_listed, outputs, None)
         for slot, step in self.last_use.items():
-            if slot not in kept:
-                self.steps[step][3].append(slot)
-        self.outputs = _getter(kept)
+            self.steps[step][3].append(slot)
+        self.outputs = kept
         return outputs
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs) if kwargs else function(*args)
+        if type(result) in _ANSWERS:
+            return result
         if function is launch:
             self._add_launch(args, kwargs or {}, result)
         elif function in _ALLOCATIONS:
             self._add(*_allocation(result), result)
-        # All else is a question, such as for a shape, or asks for what is so already.
         elif (
             result is None
             or _holds_tensors(result)
@@ -86,7 +88,15 @@ class Tape(TorchFunctionMode):
 
     def _add(self, call: Callable[..., Any], arguments: Sequence[Any], result: Any) -> int:
         """Returns the slot of the result, or of the first if there are several."""
-        reads, first = list(map(self._slot, arguments)), len(self.slots)
+        slots, slot_of, reads = self.slots, self.slot_of, []
+        for argument in arguments:
+            kind = type(argument)
+            slot = slot_of.get(id(argument)) if kind is Tensor else None if kind in _PLAIN else self._holder(argument)
+            if slot is None:
+                slot = len(slots)
+                slots.append(argument)
+            reads.append(slot)
+        first = len(slots)
         last_use, step, several = self.last_use, len(self.steps), _holds_tensors(result)
         for slot in last_use.keys() & reads:
             last_use[slot] = step
@@ -97,22 +107,14 @@ class Tape(TorchFunctionMode):
         self.steps.append((call, _getter(reads), slice(first, len(self.slots)) if several else first, []))
         return first
 
-    def _slot(self, argument: Any) -> int:
-        kind = type(argument)
-        if kind is Tensor and (slot := self.slot_of.get(id(argument))) is not None:
-            return slot
-        if kind not in _PLAIN:
-            if _holds_tensors(argument):
-                return self._add_holder(_listed, argument)
-            if dataclasses.is_dataclass(argument):
-                # A tensor descriptor.
-                return self._add_holder(kind, [getattr(argument, field.name) for field in dataclasses.fields(argument)])
-        self.slots.append(argument)
-        return len(self.slots) - 1
-
-    def _add_holder(self, make: Callable[..., Any], contents: Sequence[Any]) -> int:
-        """For the step that is being added."""
-        slot = self._add(make, contents, None)
+    def _holder(self, argument: Any) -> int | None:
+        """The slot of a list of tensors or of a tensor descriptor, which a step of its own makes anew."""
+        if _holds_tensors(argument):
+            slot = self._add(_listed, argument, None)
+        elif dataclasses.is_dataclass(argument):
+            slot = self._add(type(argument), [getattr(argument, f.name) for f in dataclasses.fields(argument)], None)
+        else:
+            return None
         self.last_use[slot] = len(self.steps)
         return slot
 

@@ -158,6 +158,11 @@ def _in_two_blocks(tensors: Sequence[Tensor], settings: LayerSettings, x: Tensor
     return feed_forward_block(x, BlockWeights(*tensors[6:]), dropout_p=settings.second_rate, eps=settings.second_eps)
 
 
+def _thirds(joined: Tensor | None) -> Sequence[Any]:
+    """Twice as quick as `chunk`."""
+    return (None,) * 3 if joined is None else joined.split_with_sizes([joined.shape[0] // 3] * 3)
+
+
 def _operands(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Joined weights, with the matmuls' operands in `dtype`. Joining and casting are one launch together."""
     ready, apart = [tensor.contiguous() for tensor in tensors[-JOINED:]], len(tensors) > JOINED
@@ -168,7 +173,7 @@ def _operands(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     elif apart:
         rows, width = tensors[0].shape
         ready[:2] = tensors[0].new_empty((3 * rows, width), dtype=dtype), tensors[3].new_empty(3 * rows, dtype=dtype)
-        targets += (*ready[0].chunk(3), *ready[1].chunk(3))
+        targets += (*_thirds(ready[0]), *_thirds(ready[1]))
         sources += tensors[:6]
     for index in OPERANDS:
         if (source := ready[index]).dtype != dtype:
@@ -228,7 +233,7 @@ def _backward(
     )  # fmt: skip
     finish_sums(unfinished, accumulate)
     if len(form.shapes) > JOINED:
-        targets[:2] = *((None,) * 3 if targets[0] is None else targets[0].chunk(3)), *targets[1].chunk(3)
+        targets[:2] = *_thirds(targets[0]), *_thirds(targets[1])
     return _unselect(grad_x, grad_tokens, layout, count), *(() if given else targets)
 
 
