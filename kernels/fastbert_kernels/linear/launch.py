@@ -19,6 +19,11 @@ from fastbert_kernels.tuning import Cublas, Fused, Tile, card, chosen
 if HAS_TRITON:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
+    class Descriptor(TensorDescriptor):
+        def __post_init__(self) -> None:
+            """Triton's checks take longer than the launch. `tuning.offered` and `_matmul` have made them."""
+
+
 Save = Literal["nothing", "slope", "input", "traced"]
 """What forward keeps for backward, which is told the same word.
 
@@ -50,12 +55,11 @@ def _matmul(
     operands: list[Any] = [left, weight, *wide]
     # A descriptor starts on a multiple of 16 bytes, as whatever torch allocates does. A caller's view may not.
     if fused.descriptors and not (left.data_ptr() | weight.data_ptr()) % 16:
-        weight_block = [columns, step] if forward else [step, columns]
         layout = [count, width], [width, 1], [rows, strip]
         operands = [
-            TensorDescriptor(left, [count, depth], [depth, 1], [rows, step]),
-            TensorDescriptor.from_tensor(weight, weight_block),
-            *(None if matrix is None else TensorDescriptor(matrix, *layout) for matrix in wide),
+            Descriptor(left, [count, depth], [depth, 1], [rows, step]),
+            Descriptor(weight, weight.shape, weight.stride(), [columns, step] if forward else [step, columns]),
+            *(None if matrix is None else Descriptor(matrix, *layout) for matrix in wide),
         ]
     programs = min(ceil_div(count, rows) * ceil_div(width, columns), fused.blocks * card(left.device).multiprocessors)
     launch(
