@@ -159,9 +159,11 @@ class Tuner:
 
     def _attention(self) -> Trial:
         (sequences, tokens), (width, heads, *_), rate = self._sequences(self.count), self.sizes, self.sizes.dropout
-        attention = Attention(self._random(tokens, 3 * width), None, sequences, sequences, rate, heads)
+        attention = partial(Attention, self._random(tokens, 3 * width), None, sequences, sequences, rate, heads)
         grad, seed = self._random(tokens, width), dropout.draw_seed(self.device, rate)
-        return Trial(lambda: attention.forward(seed, True), lambda *saved: attention.backward(grad, *saved, True)[::2])
+        return Trial(
+            lambda: attention().forward(seed, True), lambda *kept: attention().backward(grad, *kept, True)[::2]
+        )
 
     def _measure_graph_tokens(self) -> None:
         """A layer's time on the host, against its time on the device for each token of a batch that fills the card."""

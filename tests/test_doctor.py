@@ -9,7 +9,7 @@ from transformers import BertConfig, DistilBertConfig, ElectraConfig
 from fastbert import doctor
 from fastbert.cli import main
 from fastbert.errors import InputError
-from fastbert_kernels import backend, tuning
+from fastbert_kernels import tuning
 from fastbert_kernels.language import tl, triton
 from fastbert_kernels.linear import kernels
 from tests import DEVICE
@@ -63,13 +63,13 @@ def test_sizes_of_other_families():
 def new_start(monkeypatch, tmp_path):
     """An empty cache, and the kernels as under `auto` on a card. Calling it forgets what the process knew."""
     monkeypatch.setenv("FASTBERT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("FASTBERT_BACKEND", raising=False)
-    monkeypatch.setattr(backend, "_kernels_suit", lambda device: True)
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    monkeypatch.setattr(doctor, "choice", lambda *_: "auto")
     monkeypatch.setattr(tuning, "_remembered", {})
 
     def forget():
         tuning._remembered.clear()
-        tuning._chosen.cache_clear()
+        tuning._choices_changed()
 
     forget()
     yield forget

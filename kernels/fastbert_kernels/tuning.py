@@ -6,19 +6,19 @@ Only `fastbert tune` measures. This module reads what it kept.
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import _lru_cache_wrapper, cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from fastbert_kernels.backend import choice
 from fastbert_kernels.language import triton
 
 CACHE_FORMAT = 1
+Plan = TypeVar("Plan")
 
 
 class Card(NamedTuple):
@@ -82,14 +82,16 @@ class Backward(NamedTuple):
     """Attention's backward: a program for each sequence and head, which takes all its keys a block at a time.
 
     Given `queries` and `keys`, sequences of more than one block go to two other kernels with those tiles instead.
+    With no `whole` all sequences do: it holds the most, and wide heads leave it too few registers on most cards.
     """
 
-    whole: Tile
+    whole: Tile | None
     queries: Tile | None = None
     keys: Tile | None = None
 
     def __str__(self) -> str:
-        return f"{self.whole}, " + (f"queries {self.queries}, keys {self.keys}" if self.keys else "one pass")
+        rest = f"queries {self.queries}, keys {self.keys}" if self.keys else "one pass"
+        return f"{self.whole}, {rest}" if self.whole else rest
 
 
 Candidate = Tile | Cublas | Fused | Backward
@@ -129,16 +131,21 @@ ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]
             for queries in (Tile(64, 64, 4, 3, 168), Tile(64, 32, 4, 3, 128))
             for keys in (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, 168))
         ),
-        (Backward(Tile(32, 128, 8, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), ANY),
-        (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), ANY),
-        (Backward(Tile(32, 128, 8, 3)), ANY),
+        (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), ANY),
+        (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 89, 90)),
+        (Backward(Tile(32, 128, 8, 3, 255)), (90,)),
+        (Backward(Tile(16, 128, 8, 2, 255)), (80, 89)),
     ],
-    (2, 128): [(Backward(Tile(32, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)), ANY)],
+    (2, 128): [
+        (Backward(Tile(32, 64, 8, 2), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2, 255)), (90,)),
+        (Backward(None, Tile(64, 32, 4, 2), Tile(16, 64, 4, 2, 255)), ANY),
+    ],
     (4, 64): [(Backward(Tile(16, 32, 8), Tile(32, 32, 8), Tile(16, 32, 8)), ANY)],
-    (4, 128): [(Backward(Tile(16, 32, 8), Tile(32, 32, 8), Tile(16, 32, 8)), ANY)],
+    (4, 128): [(Backward(None, Tile(16, 32, 8, 2, 255), Tile(16, 32, 8)), ANY)],
 }
 
 _pinned: Mapping[str, str] | None = None
+_caches: list[Any] = []
 _remembered: dict[Card, dict[str, Any]] = {}
 
 
@@ -173,18 +180,28 @@ def offered(problem: Problem, device: torch.device) -> dict[str, Any]:
     return {str(candidate): candidate for candidate, cards in table if cards == ANY or capability in cards}
 
 
-def chosen(op: str, like: Tensor, shape: tuple[int, ...], work: Any) -> Any:
-    """The candidate for a launch on tensors like this one. It runs for each layer in each step."""
+def per_choice(function: Callable[..., Plan]) -> "_lru_cache_wrapper[Plan]":
+    """Caches what follows from the choices until they change. Launchers work out their grids and options so."""
+    cached = lru_cache(maxsize=256)(function)
+    _caches.append(cached)
+    return cached
+
+
+def _choices_changed() -> None:
+    for cached in _caches:
+        cached.cache_clear()
+
+
+def chosen(op: str, dtype: torch.dtype, shape: tuple[int, ...], work: Any, device: torch.device) -> Any:
     # A symbolic size is not looked at, since torch.compile would then compile again whenever it changed.
     scale = work.bit_length() if isinstance(work, int) else 0
-    return _chosen(op, like.dtype, shape, scale, like.device, os.environ.get("FASTBERT_MATMUL"))
+    return _chosen(Problem(op, dtype, shape, scale), device, matmul_order())
 
 
-@cache
-def _chosen(op: str, dtype: torch.dtype, shape: tuple[int, ...], scale: int, device: torch.device, _: Any) -> Any:
-    problem = Problem(op, dtype, shape, scale)
+@per_choice
+def _chosen(problem: Problem, device: torch.device, order: str) -> Any:
     candidates = offered(problem, device)
-    name = unpinned_choice(problem, device) if _pinned is None else _pinned.get(op)
+    name = unpinned_choice(problem, device) if _pinned is None else _pinned.get(problem.op)
     return candidates[name if name in candidates else next(iter(candidates))]
 
 
@@ -204,12 +221,12 @@ def pinned(choices: Mapping[str, str]) -> Iterator[None]:
     """
     global _pinned
     before, _pinned = _pinned, dict(choices)
-    _chosen.cache_clear()
+    _choices_changed()
     try:
         yield
     finally:
         _pinned = before
-        _chosen.cache_clear()
+        _choices_changed()
 
 
 def cache_key(problem: Problem) -> str:
@@ -258,4 +275,4 @@ def remembered(device: torch.device) -> dict[str, Any]:
 
 def remember(device: torch.device, entries: Mapping[str, Any]) -> None:
     remembered(device).update(entries)
-    _chosen.cache_clear()
+    _choices_changed()

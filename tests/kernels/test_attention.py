@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -36,24 +38,31 @@ class WithBias(torch.autograd.Function):
         return grad_q[:, 0], grad_kv, sums.sum((0, 1)).view(3, *grad.shape[1:]).to(grad.dtype), None, None
 
 
-FORWARD, BACKWARD = tuning.ATTENTION_FORWARD[2, 64], tuning.ATTENTION_BACKWARD[2, 64]
+def candidates():
+    """Pairs that cover both 16-bit tables. fp32 has one candidate, and for wide heads its only test is here."""
+    for size, dim in [(2, 64), (2, 128), (4, 128)]:
+        forwards, backwards = tuning.ATTENTION_FORWARD[size, dim], tuning.ATTENTION_BACKWARD[size, dim]
+        dtypes = cycle([torch.bfloat16, torch.float16] if size == 2 else [torch.float32])
+        assert len(forwards) <= len(backwards)
+        for (forward, _), (backward, _), dtype in zip(cycle(forwards), backwards, dtypes):
+            yield pytest.param(dtype, dim, forward, backward, id=f"{dtype} {dim} {forward} and {backward}")
 
 
-@pytest.mark.parametrize("index", range(max(len(FORWARD), len(BACKWARD))))
-def test_every_candidate(index, monkeypatch):
-    """The other tables have one candidate each. A GPU keeps to those that it is offered."""
-    (forward, _), (backward, _) = FORWARD[index % len(FORWARD)], BACKWARD[index % len(BACKWARD)]
+@pytest.mark.parametrize(("dtype", "dim", "forward", "backward"), list(candidates()))
+def test_every_candidate(dtype, dim, forward, backward, monkeypatch):
+    """A GPU keeps to those that it is offered."""
     if DEVICE.type != "cuda":
-        monkeypatch.setitem(tuning.ATTENTION_FORWARD, (2, 64), [(forward, tuning.ANY)])
-        monkeypatch.setitem(tuning.ATTENTION_BACKWARD, (2, 64), [(backward, tuning.ANY)])
-    queries, keys = Sequences(bounds([70, 0, 3, 9]), 70), Sequences(bounds([260, 9, 0, 64]), 260)
-    keep = mask(0.1, 85, 260, 1)
+        monkeypatch.setitem(tuning.ATTENTION_FORWARD, (dtype.itemsize, dim), [(forward, tuning.ANY)])
+        monkeypatch.setitem(tuning.ATTENTION_BACKWARD, (dtype.itemsize, dim), [(backward, tuning.ANY)])
+    longest = 260 if dim == 64 else 70
+    queries, keys = Sequences(bounds([70, 0, 3, 9]), 70), Sequences(bounds([longest, 9, 0, 64]), longest)
+    keep = mask(0.1, 85, longest, 1)
     with tuning.pinned({"attention forward": str(forward), "attention backward": str(backward)}):
         assert_as_exact_as_pytorch(
             lambda *x: WithBias.apply(*x, queries, keys),
             lambda q, kv, bias: reference.cross_attention(q + bias[0], kv + bias[1:], queries, keys, 0.1, keep=keep),
-            [randn(85, 1, 64), randn(340, 2, 1, 64), randn(3, 1, 64, scale=0.2)],
-            (torch.bfloat16, torch.float16)[index % 2],
+            [randn(85, 1, dim), randn(longest + 80, 2, 1, dim), randn(3, 1, dim, scale=0.2)],
+            dtype,
         )
 
 
@@ -72,7 +81,7 @@ def test_lengths_at_the_edges_of_tiles():
     check([31, 32, 63, 64, 65, 127, 128, 129], 1, 64, 0.3, torch.float16)
 
 
-@pytest.mark.parametrize("dim", [8, 26, 80, 128])
+@pytest.mark.parametrize("dim", [8, 26, 80])
 def test_head_sizes(dim):
     check([67, 20], 2, dim, 0.1, torch.bfloat16)
 

@@ -24,6 +24,9 @@ def every_candidate_on_one_multiprocessor(monkeypatch):
     if DEVICE.type != "cuda":
         for size, table in list(tuning.GELU.items()):
             monkeypatch.setitem(tuning.GELU, size, [(candidate, tuning.ANY) for candidate, _ in table])
+    tuning._choices_changed()
+    yield
+    tuning._choices_changed()
 
 
 class FeedForward(torch.autograd.Function):

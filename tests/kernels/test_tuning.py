@@ -14,6 +14,7 @@ from fastbert import tune
 from fastbert.cli import main
 from fastbert.doctor import Sizes
 from fastbert_kernels import tuning
+from fastbert_kernels.backend import choice
 from fastbert_kernels.linear import launch
 from fastbert_kernels.varlen_attention import launch as attention_launch
 from tests import DEVICE
@@ -60,7 +61,7 @@ def both(name):
 
 
 def running(tokens=TOKENS):
-    return str(tuning.chosen("gelu forward", torch.empty(0, dtype=torch.bfloat16, device=DEVICE), (16, 32), tokens))
+    return str(tuning.chosen("gelu forward", torch.bfloat16, (16, 32), tokens, DEVICE))
 
 
 def test_the_fastest_wins_and_a_second_start_measures_nothing(timed, restart):
@@ -90,9 +91,9 @@ def does_not_compile(out, count):
 def test_a_faster_candidate_that_is_wrong_loses(timed, monkeypatch, fault):
     matmul = launch._matmul
 
-    def faulty(kernel, fused, vector, left, weight, wide, slope):
-        matmul(kernel, fused, vector, left, weight, wide, slope)
-        if fused == TABLE[3]:
+    def faulty(kernel, plan, vector, left, weight, wide, slope):
+        matmul(kernel, plan, vector, left, weight, wide, slope)
+        if plan.fused == TABLE[3]:
             fault(wide[0], len(left))
 
     monkeypatch.setattr(launch, "_matmul", faulty)
@@ -101,7 +102,7 @@ def test_a_faster_candidate_that_is_wrong_loses(timed, monkeypatch, fault):
 
 def test_a_short_run_and_an_order_measure_nothing(timed, monkeypatch):
     assert start(passes=1000) == both(NAMES[0])
-    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    monkeypatch.setattr("fastbert.doctor.choice", choice)
     assert start() == both(NAMES[0])
     monkeypatch.setenv("FASTBERT_BACKEND", "torch")
     assert start() == {} and not timed
@@ -206,7 +207,7 @@ def test_what_is_tuned_is_what_attention_looks_up(monkeypatch):
     asked = []
     monkeypatch.setattr(attention_launch, "launch", lambda *_, **__: None)
     monkeypatch.setattr(tuning, "measured", lambda problem, device: asked.append(problem))
-    tuning._chosen.cache_clear()
+    tuning._choices_changed()
     tuner = tune.Tuner(Sizes.of(CONFIG), DEVICE, torch.bfloat16, 1000, 200)
     trial = tuner._attention()
     trial.backward(*trial.forward())

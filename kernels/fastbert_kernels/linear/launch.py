@@ -4,8 +4,7 @@ Any candidate's backward can follow any candidate's forward. Saved [tokens, widt
 [1, tokens, width] is its slope. All tensors are contiguous.
 """
 
-from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch._subclasses import FakeTensor
 from fastbert_kernels.backend import ceil_div, dot_precision, launch
 from fastbert_kernels.language import HAS_TRITON
 from fastbert_kernels.linear import kernels
-from fastbert_kernels.tuning import Cublas, Fused, Tile, card, chosen
+from fastbert_kernels.tuning import Fused, card, chosen, matmul_order, per_choice
 
 if HAS_TRITON:
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -37,50 +36,78 @@ writes it again. "traced" is for torch.compile, whose cached graphs fix every sh
 MOST_GROUP_ROWS, FEWEST_PROGRAMS = 128, 528
 
 
-@cache
-def _options(tile: Tile) -> dict[str, Any]:
-    return tile.options("ROWS", "COLUMNS")
+class Plan(NamedTuple):
+    fused: Fused | None
+    grid: tuple[int]
+    options: dict[str, Any]
+    group_rows: int
+    sums_shape: tuple[int, int, int]
+    """Backward leaves column sums for each group of rows."""
+
+
+@per_choice
+def _plan(
+    forward: bool, count: int, weight_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, order: str
+) -> Plan:
+    depth, width = map(int, weight_shape[::-1] if forward else weight_shape)
+    candidate = chosen("gelu forward" if forward else "gelu backward", dtype, (depth, width), count, device)
+    tile, fused = candidate.tile, candidate if isinstance(candidate, Fused) else None
+    options, across, rows = (
+        {"WIDTH": width, **tile.options("ROWS", "COLUMNS")},
+        ceil_div(width, tile.columns),
+        tile.rows,
+    )
+    if not forward and not fused:
+        steps = count * across // (FEWEST_PROGRAMS * rows) if isinstance(count, int) else MOST_GROUP_ROWS
+        rows = min(MOST_GROUP_ROWS, max(steps, 1) * rows)
+    programs = ceil_div(count, rows) * across
+    if fused:
+        programs = torch.sym_min(programs, fused.blocks * card(device).multiprocessors)
+        options |= {"DEPTH": depth, "STEP": fused.step}
+    return Plan(fused, (programs,), options, rows, (1, ceil_div(count, rows), width))
+
+
+def _plan_for(forward: bool, left: Tensor, weight: Tensor) -> Plan:
+    # Symbolic sizes cannot be a cache's keys.
+    plan = _plan.__wrapped__ if type(left) is FakeTensor else _plan
+    return plan(forward, left.shape[0], weight.shape, left.dtype, left.device, matmul_order())
 
 
 def _matmul(
-    kernel: Any, fused: Fused, vector: Tensor, left: Tensor, weight: Tensor, wide: tuple[Any, ...], slope: bool
+    kernel: Any, plan: Plan, vector: Tensor, left: Tensor, weight: Tensor, wide: tuple[Any, ...], slope: bool
 ) -> None:
     """`wide` are the kernel's [tokens, width] matrices, of which all but the first may be None."""
-    (count, depth), width, (rows, columns, *_), step = left.shape, wide[0].shape[1], fused.tile, fused.step
-    if isinstance(left, FakeTensor) or not count:
+    if type(left) is FakeTensor:
         return
+    assert plan.fused
+    ((rows, columns, *_), step, _, descriptors), (count, depth), width = plan.fused, left.shape, plan.sums_shape[2]
     forward = kernel is kernels.gelu_matmul_forward_kernel
     # Backward has the most to hold when it works the slope out from the input.
     strip = columns // (2 if forward or slope else 4)
     operands: list[Any] = [left, weight, *wide]
     # A descriptor starts on a multiple of 16 bytes, as whatever torch allocates does. A caller's view may not.
-    if fused.descriptors and not (left.data_ptr() | weight.data_ptr()) % 16:
+    if descriptors and not (left.data_ptr() | weight.data_ptr()) % 16:
         layout = [count, width], [width, 1], [rows, strip]
         operands = [
             Descriptor(left, [count, depth], [depth, 1], [rows, step]),
             Descriptor(weight, weight.shape, weight.stride(), [columns, step] if forward else [step, columns]),
             *(None if matrix is None else Descriptor(matrix, *layout) for matrix in wide),
         ]
-    programs = min(ceil_div(count, rows) * ceil_div(width, columns), fused.blocks * card(left.device).multiprocessors)
-    launch(
-        kernel, (programs,), vector, *operands, count, DEPTH=depth, WIDTH=width,
-        STEP=step, STRIP=strip, PRECISION=dot_precision(left.dtype), SLOPE=slope, **_options(fused.tile),
-    )  # fmt: skip
+    precision = dot_precision(left.dtype)
+    launch(kernel, plan.grid, vector, *operands, count, STRIP=strip, PRECISION=precision, SLOPE=slope, **plan.options)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, save: Save) -> tuple[Tensor | None, Tensor]:
     """What backward needs, and gelu(x @ weight.T + bias)."""
-    count, (width, depth) = x.shape[0], map(int, weight.shape)
-    candidate = chosen("gelu forward", x, (depth, width), count)
-    if isinstance(candidate, Cublas):
-        pre, tile = torch.nn.functional.linear(x, weight, bias), candidate.tile
+    plan, count = _plan_for(True, x, weight), x.shape[0]
+    if not plan.fused:
+        pre = torch.nn.functional.linear(x, weight, bias)
         saved, out = (None, pre) if save == "nothing" else (pre, torch.empty_like(pre))
-        grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.columns),)
-        launch(kernels.gelu_forward_kernel, grid, pre, out, count, WIDTH=width, **_options(tile))
+        launch(kernels.gelu_forward_kernel, plan.grid, pre, out, count, **plan.options)
         return saved, out
-    out, slope = x.new_empty((count, width)), save == "slope"
-    saved = None if save == "nothing" else x.new_empty((1, count, width) if slope else (count, width))
-    _matmul(kernels.gelu_matmul_forward_kernel, candidate, bias, x, weight, (out, saved), slope)
+    shape, slope = (count, weight.shape[0]), save == "slope"
+    saved, out = None if save == "nothing" else x.new_empty((1, *shape) if slope else shape), x.new_empty(shape)
+    _matmul(kernels.gelu_matmul_forward_kernel, plan, bias, x, weight, (out, saved), slope)
     return saved, out
 
 
@@ -88,21 +115,16 @@ def gelu_linear_backward(
     grad: Tensor, weight: Tensor, saved: Tensor, save: Save
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """From the gradient of gelu(pre) @ weight.T: pre's gradient, its partial column sums, and for "input" gelu(pre)."""
-    count, (depth, width), slope = grad.shape[0], map(int, weight.shape), saved.ndim == 3
-    candidate = chosen("gelu backward", grad, (depth, width), count)
-    tile, out = candidate.tile, torch.empty_like(saved) if save == "input" else None
-    if isinstance(candidate, Cublas):
-        across, group = ceil_div(width, tile.columns), MOST_GROUP_ROWS
-        if isinstance(count, int):
-            group = min(group, max(count * across // (FEWEST_PROGRAMS * tile.rows), 1) * tile.rows)
-        grad_pre, groups = grad.mm(weight), ceil_div(count, group)
-        sums = grad.new_empty((1, groups, width), dtype=torch.float32)
-        launch(
-            kernels.gelu_backward_kernel, (groups * across,), sums, grad_pre, saved, out, count, group,
-            WIDTH=width, SLOPE=slope, **_options(tile),
-        )  # fmt: skip
-        return grad_pre, sums, out
-    grad_pre = grad.new_empty((count, width))
-    sums = grad.new_empty((1, ceil_div(count, tile.rows), width), dtype=torch.float32)
-    _matmul(kernels.gelu_matmul_backward_kernel, candidate, sums, grad, weight, (grad_pre, saved, out), slope)
+    plan, count, slope = _plan_for(False, grad, weight), grad.shape[0], saved.ndim == 3
+    sums, out = (
+        grad.new_empty(plan.sums_shape, dtype=torch.float32),
+        torch.empty_like(saved) if save == "input" else None,
+    )
+    if plan.fused:
+        grad_pre = grad.new_empty((count, weight.shape[1]))
+        _matmul(kernels.gelu_matmul_backward_kernel, plan, sums, grad, weight, (grad_pre, saved, out), slope)
+    else:
+        grad_pre = grad.mm(weight)
+        arguments = (sums, grad_pre, saved, out, count, plan.group_rows)
+        launch(kernels.gelu_backward_kernel, plan.grid, *arguments, SLOPE=slope, **plan.options)
     return grad_pre, sums, out

@@ -1,15 +1,15 @@
-"""The launches for attention."""
+"""The launches for attention. All layers of a pass have one layout, so grids and options are worked out once."""
 
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from fastbert_kernels import dropout
-from fastbert_kernels.backend import dot_precision, launch
+from fastbert_kernels.backend import ceil_div, dot_precision, launch
 from fastbert_kernels.sequences import Sequences
-from fastbert_kernels.tuning import Tile, chosen
+from fastbert_kernels.tuning import Tile, chosen, per_choice
 from fastbert_kernels.varlen_attention.backward_kernels import (
     attention_key_gradient_kernel,
     attention_query_gradient_kernel,
@@ -23,24 +23,88 @@ MOST_KEYS = 128
 UNLIMITED = 1 << 30
 
 
-@cache
-def _options(tile: Tile, heads: int, dim: int, cross: bool, precision: str) -> dict[str, Any]:
-    q_parts, k_parts = (1, 2) if cross else (3, 3)
-    strides = {"Q_STRIDE": q_parts * heads * dim, "K_STRIDE": k_parts * heads * dim}
-    return {**strides, "HEADS": heads, "DIM": dim, "PRECISION": precision, **tile.options("QUERIES", "KEYS")}
+class Launch(NamedTuple):
+    grid: tuple[int]
+    options: dict[str, Any]
 
 
-def _larger(one: Any, other: Any) -> Any:
-    return max(one, other) if type(one) is type(other) is int else torch.sym_max(one, other)
+class Plan(NamedTuple):
+    out_shape: tuple[int, ...]
+    log_sums_shape: tuple[int, int]
+    keep_shape: tuple[int, int, int]
+    bias_sums_shape: tuple[int, int, int]
+    sizes: tuple[int, ...]
+    """The last arguments of every kernel."""
+    keep_scale: float
+    backward_sizes: tuple[int, int, int]
+    """The most keys that the whole-sequence kernel takes, the rows of a slot of bias sums, and the slots."""
+    carries: bool
+    """Whether that kernel takes several blocks of keys, and so needs room for the queries' gradient in fp32."""
+    mask: Launch | None
+    forward: Launch
+    whole: Launch
+    long: tuple[Launch, Launch] | None
+    """For the queries' gradient and the keys'."""
 
 
-def _blocks(longest: Any, block: int) -> Any:
-    """At least one, which clears the slack rows."""
-    return (_larger(longest, 1) + block - 1) // block
+@per_choice
+def _plan(
+    shape: tuple[int, ...], context_rows: int | None, heads: int | None, sequences: int, q_longest: int,
+    k_longest: int, rate: float, dtype: torch.dtype, device: torch.device, precision: str,
+) -> Plan:  # fmt: skip
+    (q_parts, k_parts), tokens = (3, 3) if context_rows is None else (1, 2), shape[0]
+    flat, key_tokens = heads is not None, tokens if context_rows is None else context_rows
+    heads, dim = map(int, shape[2:] if heads is None else (heads, shape[1] // (q_parts * heads)))
+    if dim > MAX_HEAD_SIZE:
+        raise ValueError(f"the attention kernel takes heads of up to {MAX_HEAD_SIZE} values, not {dim}")
+    problem = (dtype, (dim, isinstance(k_longest, int) and k_longest > MOST_KEYS), sequences * heads, device)
+    forward_tile = chosen("attention forward", *problem)
+    whole_tile, query_tile, key_tile = chosen("attention backward", *problem)
+    width = heads * dim
+    constants = {"Q_STRIDE": q_parts * width, "K_STRIDE": k_parts * width, "HEADS": heads, "DIM": dim}
+
+    def grid(count: int, longest: int, block: int) -> tuple[int]:
+        return (count * heads * ceil_div(torch.sym_max(longest, 1), block),)
+
+    def options(tile: Tile, **form: bool) -> dict[str, Any]:
+        return {**constants, "PRECISION": precision, **tile.options("QUERIES", "KEYS"), **form}
+
+    long, short, slot_rows, slots = None, UNLIMITED, UNLIMITED, sequences
+    if several_blocks := not whole_tile or bool(k_longest > whole_tile.columns):
+        slot_rows = min(query_tile.rows, key_tile.columns) if key_tile else whole_tile.columns
+        slots += torch.sym_max(tokens, key_tokens) // slot_rows
+        if key_tile:
+            short = whole_tile.columns if whole_tile else -1
+            long = (
+                Launch(grid(sequences, q_longest, query_tile.rows), options(query_tile)),
+                Launch(grid(sequences, k_longest, key_tile.columns), options(key_tile, WHOLE=False, IDLE=False)),
+            )
+    threshold, keep_scale = dropout.kernel_constants(rate)
+    mask = Launch(grid(sequences, q_longest, 128), {"HEADS": heads, "QUERIES": 128, "THRESHOLD": threshold})
+    # Whole tiles of keys and of rows, so that reading a tile's mask needs no bounds check.
+    words, rows = (
+        ceil_div(k_longest, MOST_KEYS) * (MOST_KEYS // 32),
+        (tokens // PADDING.value + sequences) * PADDING.value,
+    )
+    return Plan(
+        out_shape=(tokens, width) if flat else (tokens, heads, dim),
+        log_sums_shape=(heads, rows),
+        keep_shape=(heads, words, rows),
+        bias_sums_shape=(1, slots, 3 * width),
+        sizes=(sequences, tokens, key_tokens, q_longest, k_longest, words),
+        keep_scale=keep_scale,
+        backward_sizes=(short, slot_rows, slots),
+        carries=several_blocks and not key_tile,
+        mask=mask if threshold else None,
+        # These two count the slack rows as one more sequence, which they clear.
+        forward=Launch(grid(sequences + 1, q_longest, forward_tile.rows), options(forward_tile)),
+        whole=Launch(grid(sequences + 1, 1, 1), options(whole_tile or key_tile, WHOLE=True, IDLE=not whole_tile)),
+        long=long,
+    )
 
 
 class Attention:
-    """The launches for one layout of queries and keys. All tensors are contiguous.
+    """The launches for one layout of queries and keys, by the candidates now in force. All tensors are contiguous.
 
     `projected` is [tokens, 3, heads, dim]. With a `context` [keys, 2, heads, dim] it is [queries, 1, heads, dim].
     If `heads` is given, those and the output are flat rows instead, as matmuls give and take them.
@@ -50,82 +114,41 @@ class Attention:
         self, projected: Tensor, context: Tensor | None, queries: Sequences, keys: Sequences, rate: float,
         heads: int | None = None,
     ) -> None:  # fmt: skip
-        if heads is None:
-            tokens, _, heads, dim = projected.shape
-            self.out_shape: tuple[int, ...] = (tokens, heads, dim)
-        else:
-            tokens, width = projected.shape
-            dim = width // (3 * heads if context is None else heads)
-            self.out_shape = (tokens, heads * dim)
-        if dim > MAX_HEAD_SIZE:
-            raise ValueError(f"the attention kernel takes heads of up to {MAX_HEAD_SIZE} values, not {dim}")
-        self.projected, self.context, self.tokens, self.heads = projected, context, tokens, int(heads)
-        self.threshold, self.keep_scale = dropout.threshold(rate), dropout.keep_scale(rate)
-        self.sequences, self.q_longest, self.k_longest = queries.count, queries.max_seqlen, keys.max_seqlen
-        # Whole tiles of keys, so that reading a tile's mask needs no bounds check.
-        self.words = _blocks(self.k_longest, MOST_KEYS) * (MOST_KEYS // 32)
-        self.key_tokens = tokens if context is None else context.shape[0]
-        sizes = (self.sequences, tokens, self.key_tokens, self.q_longest, self.k_longest, self.words)
-        self.layout = (queries.cu_seqlens, keys.cu_seqlens, *sizes)
-        self.shape = (int(dim), isinstance(self.k_longest, int) and self.k_longest > MOST_KEYS)
-        self.constants = (self.heads, int(dim), context is not None, dot_precision(projected.dtype))
-
-    def _launch(self, kernel: Any, blocks: int, tile: Tile, *arguments: Any, **form: bool) -> None:
-        launch(
-            kernel, (blocks * self.heads,), self.projected, self.context, *arguments, *self.layout,
-            **_options(tile, *self.constants), **form,
+        (cu_queries, q_longest), (cu_keys, k_longest), dtype = queries, keys, projected.dtype
+        # Symbolic sizes cannot be a cache's keys.
+        self.plan = plan = (_plan.__wrapped__ if type(projected) is FakeTensor else _plan)(
+            projected.shape, None if context is None else context.shape[0], heads, cu_queries.shape[0] - 1,
+            q_longest, k_longest, rate, dtype, projected.device, dot_precision(dtype),
         )  # fmt: skip
+        self.projected, self.context, self.layout = projected, context, (cu_queries, cu_keys, *plan.sizes)
 
     def forward(self, seed: Tensor | None, training: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The output, each row's log2 of its softmax sum if `training`, and the mask if anything is dropped."""
-        new_empty, heads, sequences = self.projected.new_empty, self.heads, self.sequences
-        tile = chosen("attention forward", self.projected, self.shape, sequences * heads)
-        rows = (self.tokens // PADDING.value + sequences) * PADDING.value
-        out, keep = new_empty(self.out_shape), None
-        log_sums = new_empty((heads, rows), dtype=torch.float32) if training else None
-        if self.threshold:
-            keep = new_empty((heads, self.words, rows), dtype=torch.int32)
-            grid = (sequences * heads * _blocks(self.q_longest, 128),)
-            launch(
-                attention_mask_kernel,
-                grid,
-                keep,
-                seed,
-                *self.layout,
-                HEADS=heads,
-                QUERIES=128,
-                THRESHOLD=self.threshold,
-            )
-        blocks = (sequences + 1) * _blocks(self.q_longest, tile.rows)
-        self._launch(attention_forward_kernel, blocks, tile, out, log_sums, keep, self.keep_scale)
+        plan, projected = self.plan, self.projected
+        out, keep = projected.new_empty(plan.out_shape), None
+        log_sums = projected.new_empty(plan.log_sums_shape, dtype=torch.float32) if training else None
+        if plan.mask:
+            keep = projected.new_empty(plan.keep_shape, dtype=torch.int32)
+            launch(attention_mask_kernel, plan.mask.grid, keep, seed, *self.layout, **plan.mask.options)
+        (grid, options), rest = plan.forward, (out, log_sums, keep, plan.keep_scale, *self.layout)
+        launch(attention_forward_kernel, grid, projected, self.context, *rest, **options)
         return out, log_sums, keep
 
     def backward(
         self, grad: Tensor, out: Tensor, log_sums: Tensor, keep: Tensor | None, bias: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradients of `projected` and `context`, and with `bias` partial column sums [1, slots, 3 * width]."""
-        sequences, width = self.sequences, self.heads * self.shape[0]
-        whole, query_tile, key_tile = chosen("attention backward", grad, self.shape, sequences * self.heads)
-        long = self.k_longest > whole.columns
-        partial, short, slot_rows, slots = None, UNLIMITED, UNLIMITED, sequences
-        if long:
-            if key_tile:
-                short, slot_rows = whole.columns, min(query_tile.rows, key_tile.columns)
-            else:
-                partial, slot_rows = grad.new_empty((self.tokens, width), dtype=torch.float32), whole.columns
-            slots += _larger(self.tokens, self.key_tokens) // slot_rows
-        grads = torch.empty_like(self.projected), None if self.context is None else torch.empty_like(self.context)
-        sums = grad.new_empty((1, slots, 3 * width), dtype=torch.float32) if bias else None
-        reads = (out, grad, log_sums)
-        rest = (sums, keep if self.threshold else None, self.keep_scale, short, slot_rows, slots)
-        self._launch(
-            attention_key_gradient_kernel, sequences + 1, whole, *reads, None, *grads, partial, *rest, WHOLE=True
+        plan, projected, context = self.plan, self.projected, self.context
+        grads = torch.empty_like(projected), None if context is None else torch.empty_like(context)
+        sums = grad.new_empty(plan.bias_sums_shape, dtype=torch.float32) if bias else None
+        partial = grad.new_empty(plan.out_shape, dtype=torch.float32) if plan.carries else None
+        reads = (projected, context, out, grad, log_sums)
+        rest = (sums, keep if plan.mask else None, plan.keep_scale, *plan.backward_sizes, *self.layout)
+        launch(
+            attention_key_gradient_kernel, plan.whole.grid, *reads, None, *grads, partial, *rest, **plan.whole.options
         )
-        if long and key_tile:
-            deltas, blocks = torch.empty_like(log_sums), sequences * _blocks(self.q_longest, query_tile.rows)
-            self._launch(attention_query_gradient_kernel, blocks, query_tile, *reads, deltas, grads[0], *rest)
-            blocks = sequences * _blocks(self.k_longest, key_tile.columns)
-            self._launch(
-                attention_key_gradient_kernel, blocks, key_tile, *reads, deltas, *grads, None, *rest, WHOLE=False
-            )
+        if plan.long:
+            deltas, (queries, keys) = torch.empty_like(log_sums), plan.long
+            launch(attention_query_gradient_kernel, queries.grid, *reads, deltas, grads[0], *rest, **queries.options)
+            launch(attention_key_gradient_kernel, keys.grid, *reads, deltas, *grads, None, *rest, **keys.options)
         return *grads, sums
