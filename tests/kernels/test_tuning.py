@@ -217,7 +217,7 @@ def test_what_is_tuned_is_what_attention_looks_up(monkeypatch):
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="needs no GPU")
 def test_the_command_with_no_gpu(capsys):
     with pytest.raises(SystemExit):
-        main(["tune"], commands={"tune": ""})
+        main(["tune"])
     assert "no GPU" in capsys.readouterr().err
 
 
@@ -232,11 +232,11 @@ def test_the_command(restart, monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(tune, name, value)
     CONFIG.save_pretrained(tmp_path)
     command = ["tune", "--model", str(tmp_path), "--seq_len", "16", "--batch_size", "2"]
-    main(command, commands={"tune": ""})
+    main(command)
     first = capsys.readouterr().out
     assert first.count("  * ") == 4 and "failed" not in first and "1.00x" in first
     restart()
     monkeypatch.setattr(tune, "device_seconds", lambda works: pytest.fail("measured again"))
-    main(command, commands={"tune": ""})
+    main(command)
     second = capsys.readouterr().out
     assert second.count("from the cache") == 4 and second.splitlines()[-2:] == first.splitlines()[-2:]
