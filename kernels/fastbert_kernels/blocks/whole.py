@@ -1,6 +1,6 @@
 """A whole encoder layer as one autograd node, which is what keeps the host ahead of the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from operator import attrgetter, or_
 from typing import Any, NamedTuple
@@ -87,11 +87,9 @@ class Pass:
             self.seeds = torch.randint(1 << 62, (2 * self.layers, 2), device=device).unbind()
         return self.seeds[2 * depth : 2 * depth + 2]
 
-    def run(self, kind: Any, function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
-        """Calls of one `kind` do the same to their inputs. None is a kind that will not come again."""
-        if kind is None:
-            return function(*inputs)
-        return (self.tapes.get(kind) or self.tapes.setdefault(kind, Tape()))(function, *inputs)
+    def tape(self, kind: Any) -> Tape:
+        """For the calls of one `kind`, which do the same to their inputs."""
+        return self.tapes.get(kind) or self.tapes.setdefault(kind, Tape())
 
 
 class _Form(NamedTuple):
@@ -127,18 +125,19 @@ def encoder_layer(
     x_low = None if x.dtype == form.dtype else x.detach().to(form.dtype) if x_low is None else x_low
     tracked = () if sink else tensors
     training = backward_follows(x, *tracked)
-    kind = None
+    forward, tape = partial(_forward, form, layout, training), None
     if shared.layers >= FEWEST_TAPED_LAYERS and layout.rows is None and _is_usual((x, *tensors)):
-        kind = (form, x.dtype, x.device, training)
-    forward = partial(shared.run, kind, partial(_forward, form, layout, training))
+        tape = shared.tape((form, x.dtype, x.device, training))
+        forward = partial(tape, forward)
     if not training:
         return forward(x, x_low, *seeds, *tensors)
-    call = (forward, shared, kind, form, layout, seeds, sink, tensors if sink else ())
+    call = (forward, shared, tape, form, layout, seeds, sink, tensors if sink else ())
     return _Layer.apply(call, x_low, x, *tracked)
 
 
 def _is_usual(tensors: Sequence[Tensor]) -> bool:
-    return all(map(Tensor.is_contiguous, tensors)) and not reduce(or_, map(Tensor.data_ptr, tensors)) & 15
+    plain = set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
+    return plain and all(map(Tensor.is_contiguous, tensors)) and not reduce(or_, map(Tensor.data_ptr, tensors)) & 15
 
 
 def _in_two_blocks(tensors: Sequence[Tensor], settings: LayerSettings, x: Tensor, layout: Layout) -> Tensor:
@@ -277,12 +276,13 @@ class _Layer(torch.autograd.Function):
         refuse_second_order()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        (shared, kind, form, layout), sink, needed = ctx.call, ctx.sink, ctx.needs_input_grad[3:]
+        (shared, tape, form, layout), sink, needed = ctx.call, ctx.sink, ctx.needs_input_grad[3:]
         grad, accumulate = grad.contiguous(), bool(sink and sink.accumulate)
-        kind = None if kind is None or grad.data_ptr() & 15 else (kind, accumulate, needed)
         backward = partial(_backward, form, layout, ctx.count, accumulate, needed)
         tensors = (*ctx.seeds, *ctx.saved_tensors, *ctx.untracked, *(sink.tensors if sink else ()))
-        gradients = shared.run(kind, backward, grad, *tensors)
+        if tape and _is_usual((grad,)):
+            backward = partial(shared.tape((tape, accumulate, needed)), backward)
+        gradients = backward(grad, *tensors)
         if sink:
             sink.on_written()
         return None, None, *gradients
