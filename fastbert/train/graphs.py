@@ -69,6 +69,8 @@ class Graphs:
     def _or_giving_up(self, what: str) -> Iterator[None]:
         try:
             yield
+        except torch.OutOfMemoryError:
+            self._give_up("they left too little memory")
         except RuntimeError as error:
             require(self.checked, f"--cuda_graphs true: {self.name} cannot be captured: {first_line(error)}")
             self._give_up(f"{what}: {first_line(error)}")
@@ -88,7 +90,7 @@ class Graphs:
         try:
             return work()
         except torch.OutOfMemoryError:
-            if not self.checked or not self.graphs:
+            if not self.graphs:
                 raise
         # Only out here are the failed attempt's tensors free.
         self._give_up("they left too little memory")

@@ -86,8 +86,8 @@ def peak(size, length, batch_size, graphs):
 @pytest.mark.parametrize(
     ("card", "memory", "arguments"),
     [
-        ("4090", 11.6, ["large", 512, 256, "auto"]),
-        ("4090", 23.5, ["base", 512, 256, True]),
+        ("a100", 11.6, ["large", 512, 256, "auto"]),
+        ("a100", 23.5, ["base", 512, 256, True]),
         ("t4", 14.5, ["base", 512, 256, "auto"]),
     ],
     ids=["large on 12 GB", "base with graphs on 24 GB", "base on a T4"],
