@@ -31,7 +31,6 @@ from fastbert.settings import (
     PretrainSettings,
     RowSettings,
 )
-from fastbert.train.settings import TrainSettings
 
 # The random generators, the process group and the loading of models belong to the whole process.
 _TURN = threading.RLock()
@@ -57,15 +56,6 @@ def _as_paths(data: Any) -> Any:
     return list(map(user_path, data)) if names else data
 
 
-def _train(job: Any, settings: TrainSettings, ranks: Any) -> dict[str, float]:
-    from fastbert.train.loop import train
-
-    results = train(job, settings, ranks)
-    advice = "the run has diverged; start a new one with a lower --lr"
-    require(all(map(math.isfinite, results.values())), f"the model's held-out scores are not finite: {advice}")
-    return results
-
-
 @takes(PrepareSettings)
 def prepare(settings: PrepareSettings) -> dict[str, Any] | None:
     """Returns the corpus's summary, on the first rank."""
@@ -81,15 +71,15 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
     corpora = [Corpus.open(path) for path in settings.data]
     with _torch_to_ourselves() as ranks:
         from fastbert.tasks import pretraining_setup as setup
-        from fastbert.train.loop import Job
+        from fastbert.train import loop
 
         nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
         settings = replace(settings, nsp=nsp)
         model, training, contents = setup.start_training(settings.model, corpora, settings, settings.dropout)
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
         contents |= {"data": [corpus.fingerprint for corpus in corpora]}
-        job = Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
-        return _train(job, settings, ranks)
+        job = loop.Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        return loop.train(job, settings, ranks)
 
 
 @takes(FinetuneSettings)
@@ -99,7 +89,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, float]:
     dev = TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
     with _torch_to_ourselves() as ranks:
         from fastbert.tasks import setup
-        from fastbert.train.loop import Job
+        from fastbert.train import loop
 
         options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
         model, training, contents = setup.start_training(
@@ -111,10 +101,10 @@ def finetune(settings: FinetuneSettings) -> dict[str, float]:
         epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
         contents |= {"train": train.fingerprint(), "dev": dev.fingerprint()}
         steps = settings.steps or settings.epochs * epoch
-        job = Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
+        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
         # The run's record holds the data's name and fingerprint, never its rows.
         names = {name: named_paths(_as_paths(getattr(settings, name))) or f"--{name}" for name in ("train", "dev")}
-        return _train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
+        return loop.train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
 
 
 def _corpora_among(data: Any) -> list[Corpus]:
@@ -129,8 +119,8 @@ def _corpora_among(data: Any) -> list[Corpus]:
 
 def _score(model: Any, data: Any, most_tokens: int, settings: EvaluateSettings, ranks: Any) -> dict[str, Any]:
     from fastbert.infer.rows import not_finite
-    from fastbert.train.loop import named_failures
-    from fastbert.train.scoring import score
+    from fastbert.train.feed import score
+    from fastbert.train.ranks import named_failures
 
     with named_failures():
         runner = _runner(model, settings, ranks)

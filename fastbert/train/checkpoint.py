@@ -1,42 +1,54 @@
 """Checkpoints: whole tensors under transformers' names, so that any number of ranks can resume from one.
 
-A folder gets its final name only once all of it is on disk. Nothing in it is pickled.
+Nothing in one is pickled.
 """
 
 import json
-import logging
-import os
-import shutil
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from fastbert.errors import InputError, first_line, require
+from fastbert.errors import require
+from fastbert.files import user_path
 from fastbert.model.loading import quiet_transformers
 from fastbert.train.engine import Engine
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOMENTS = ("mean", "variance")
-log = logging.getLogger(__name__)
+COUNTERS = {"updates", "clean_steps", "skipped_in_a_row", "loss_scale"}
+NAME = re.compile(r"step-(\d{9})")
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+@dataclass
+class State:
+    """A run apart from its tensors. Version 1 had the first two fields only, and the defaults are what its runs did."""
+
+    step: int = 0
+    counters: dict[str, float] = field(default_factory=dict)
+    tuning: dict[str, Any] | None = None
+    warmup_steps: int | None = None
+    """As the run first worked it out, so that more steps do not change its past."""
+    steps_before: int = 0
+    examples_before: int = 0
+    """Of the runs that this one continues. Dropout and the data go on from there."""
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def listed(checkpoints: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((path for path in checkpoints.glob("step-*") if NAME.fullmatch(path.name)), reverse=True)
 
 
-def _checksum(path: Path) -> int:
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def _crc32(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):
@@ -44,32 +56,22 @@ def _checksum(path: Path) -> int:
     return total
 
 
-def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
-    """After a crash at any moment, `folder` is complete or absent."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        fill(partial)
-        for path in [*partial.rglob("*"), partial]:
-            _flush(path)
-        remove(folder)
-        partial.rename(folder)
-        _flush(folder.parent)
-    except Exception as error:
-        # For a full disk, safetensors and tokenizers raise their own errors rather than OSError.
-        if not isinstance(error, OSError | SafetensorError) and type(error) is not Exception:
-            raise
-        raise InputError(f"cannot write {folder}: {first_line(error)}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def checksums(root: Path, paths: Iterable[Path]) -> dict[str, int]:
+    """Of the files among them, by their names from `root`."""
+    return {str(path.relative_to(root)): _crc32(path) for path in sorted(paths) if path.is_file()}
 
 
-def remove(folder: Path) -> None:
-    if folder.exists():
-        doomed = folder.with_name(f".{folder.name}.old")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folder.rename(doomed))
+def damaged_file(root: Path, expected: Mapping[str, int]) -> str | None:
+    for name, crc in expected.items():
+        if not (root / name).is_file():
+            return f"{name} is missing"
+        if _crc32(root / name) != crc:
+            return f"{name} is damaged"
+    return None
+
+
+def _seal(stored: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: x for key, x in stored.items() if key != "seal"}, sort_keys=True).encode())
 
 
 def save_model(folder: Path, model: Any, tokenizer: Any) -> None:
@@ -79,77 +81,49 @@ def save_model(folder: Path, model: Any, tokenizer: Any) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def listed(checkpoints: Path) -> list[Path]:
-    """Newest first."""
-    return sorted(checkpoints.glob("step-" + "[0-9]" * 9), reverse=True)
+def fill(folder: Path, state: State, model: Any, tokenizer: Any, moments: Mapping[str, dict[str, Tensor]]) -> None:
+    save_model(folder / "model", model, tokenizer)
+    for kind, tensors in moments.items():
+        save_file(tensors, folder / f"{kind}.safetensors")
+    stored = {"format_version": FORMAT_VERSION, **asdict(state), "crc32": checksums(folder, folder.rglob("*"))}
+    (folder / "state.json").write_text(json.dumps(stored | {"seal": _seal(stored)}, indent=1))
 
 
-def save(checkpoints: Path, step: int, engine: Engine, tokenizer: Any, keep: int) -> None:
-    """Every rank must call it. Older checkpoints are pruned only once this one is whole."""
-    model, moments = engine.export(), {kind: engine.optimizer.collect(kind) for kind in MOMENTS}
-    counters = {name: counter.item() for name, counter in engine.optimizer.counters.items()}
-
-    def fill(folder: Path) -> None:
-        save_model(folder / "model", model, tokenizer)
-        for kind, tensors in moments.items():
-            save_file(tensors, folder / f"{kind}.safetensors")
-        checksums = {str(path.relative_to(folder)): _checksum(path) for path in _files(folder)}
-        state = {"format_version": FORMAT_VERSION, "step": step, "counters": counters, "crc32": checksums}
-        state["tuning"] = engine.tuning
-        (folder / "state.json").write_text(json.dumps(state, indent=1))
-
-    def write() -> None:
-        for leftover in checkpoints.glob(".step-*"):
-            shutil.rmtree(leftover)
-        write_folder(checkpoints / f"step-{step:09d}", fill)
-        for old in listed(checkpoints)[keep:]:
-            remove(old)
-
-    engine.ranks.on_leader(write)
-
-
-def read_state(folder: Path) -> dict[str, Any]:
+def read_stored(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "state.json").read_bytes())
 
 
-def _damage(folder: Path) -> str | None:
+def read_state(folder: Path) -> State:
+    stored = read_stored(folder)
+    return State(**{name: stored[name] for name in State.__dataclass_fields__ if name in stored})
+
+
+def damage(folder: Path) -> str | None:
+    """Why the checkpoint cannot be used, if it cannot."""
     try:
-        state = read_state(folder)
-        version = state["format_version"]
-        require(version == FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
-        return next(
-            (f"{name} is damaged" for name, crc in state["crc32"].items() if _checksum(folder / name) != crc), None
-        )
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        return f"{type(error).__name__}: {error}"
-
-
-def newest_whole(checkpoints: Path) -> Path | None:
-    """Damaged ones are set aside under another name, so that they never count among those kept."""
-    damaged = {}
-    for folder in listed(checkpoints):
-        if damage := _damage(folder):
-            damaged[folder] = damage
-            continue
-        for bad, reason in damaged.items():
-            log.warning("%s cannot be used (%s): going back to %s", bad, reason, folder.name)
-            remove(aside := bad.with_name(f"damaged-{bad.name}"))
-            bad.rename(aside)
-        return folder
-    for bad, reason in damaged.items():
-        raise InputError(f"{bad} cannot be used ({reason}) and no older one can: remove {checkpoints} to start again")
-    return None
+        stored = read_stored(folder)
+        version = stored["format_version"]
+        require(version <= FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
+        # Version 1 has no seal, which leaves the folder's name and the fields' shape to go by.
+        sealed = stored.get("seal") == _seal(stored) or (version == 1 and "seal" not in stored)
+        named = not NAME.fullmatch(folder.name) or stored["step"] == step_of(folder)
+        counted = all(stored["counters"][name] >= 0 for name in COUNTERS)
+        return damaged_file(folder, stored["crc32"]) if sealed and named and counted else "state.json is damaged"
+    except (FileNotFoundError, NotADirectoryError):
+        return "state.json is missing"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return "state.json is damaged"
 
 
 def find_optimizer_state(source: str) -> Path:
     """A checkpoint, or the newest one of a run. Nothing there is changed."""
-    folder = next(iter(listed(Path(source) / "checkpoints")), Path(source))
-    require(not (damage := _damage(folder)), f"--optimizer_from {source} has no usable checkpoint ({damage})")
+    folder = next(iter(listed(user_path(source) / "checkpoints")), user_path(source))
+    require(not (reason := damage(folder)), f"--optimizer_from {source} has no usable checkpoint ({reason})")
     return folder
 
 
-def load(folder: Path, engine: Engine, weights: bool = True) -> int:
-    """Restore the optimizer's state, and the weights if asked. Returns the step. Every rank must call it."""
+def load(folder: Path, engine: Engine, weights: bool = True) -> None:
+    """Restore the optimizer's state, and the weights if asked. Every rank must call it."""
     ranks, optimizer = engine.ranks, engine.optimizer
     files = {"master": "model/model.safetensors"} if weights else {}
     for kind, name in (files | {kind: f"{kind}.safetensors" for kind in MOMENTS}).items():
@@ -159,6 +133,4 @@ def load(folder: Path, engine: Engine, weights: bool = True) -> int:
         odd = ranks.gather(odd)[0]
         require(not odd, f"{folder} is of another model: its {odd[:1]} is missing or has another shape")
         optimizer.distribute(kind, tensors)
-    state = ranks.on_leader(lambda: read_state(folder))
-    optimizer.restore_counters(state["counters"])
-    return state["step"]
+    optimizer.restore_counters(ranks.on_leader(lambda: read_state(folder)).counters)

@@ -1,20 +1,52 @@
-"""Splits a step's examples among ranks and passes, and makes their batches ahead of time."""
+"""What a task supplies, and how its examples are split among ranks and passes, batched ahead of time, and scored.
 
+Examples are known by number, and a batch is a pure function of its numbers.
+"""
+
+import contextlib
+import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from fastbert.model.batch import Batch
+from fastbert.train.logs import Bar
+from fastbert.train.partition import BatchFunction
 from fastbert.train.ranks import Ranks
-from fastbert.train.task import BatchSource
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
 AHEAD = 3
+
+
+class BatchSource(Protocol):
+    def lengths(self, numbers: np.ndarray) -> np.ndarray: ...
+
+    def batch(self, numbers: np.ndarray) -> Batch: ...
+
+
+class TrainingData(BatchSource, Protocol):
+    loss_names: tuple[str, ...]
+
+    def step_numbers(self, step: int, batch_size: int) -> np.ndarray:
+        """The examples of a step, counted from 1. There may be fewer than `batch_size`."""
+
+    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
+        """Each loss summed over its terms, which `batch.counts` counts."""
+
+
+class ScoringData(BatchSource, Protocol):
+    count: int
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor: ...
+
+    def metrics(self, outputs: Sequence[tuple[np.ndarray, Tensor]]) -> dict[str, float]:
+        """From each batch's example numbers and outputs. Every example is there once, in no set order."""
 
 
 class Share(NamedTuple):
@@ -46,8 +78,8 @@ def make_share(source: BatchSource, numbers: np.ndarray, ranks: Ranks, passes: i
     return Share(mine, batches, lengths)
 
 
-def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]:
-    """`map`, kept a few items ahead by a thread."""
+def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Generator[Made, None, None]:
+    """`map`, kept a few items ahead by a thread, which ends when the generator is closed."""
     waiting: deque[Future[Made]] = deque()
     with ThreadPoolExecutor(1) as thread:
         for item in items:
@@ -56,3 +88,22 @@ def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+def score(
+    apply: Callable[[BatchFunction, Batch], Tensor], data: ScoringData, ranks: Ranks, micro_size: int
+) -> dict[str, float]:
+    """Runs the model over each example once, however many ranks share the work.
+
+    `apply(function, batch)` stands for `function(model, batch)`, and takes a batch on the host.
+    """
+    size = micro_size * ranks.count
+    starts = range(0, data.count, size)
+    shares = ahead(lambda start: make_share(data, np.arange(start, min(start + size, data.count)), ranks, 1), starts)
+    outputs, hidden = [], not (ranks.leader and os.isatty(2))
+    with contextlib.closing(shares):
+        for share in Bar(iterable=shares, desc="evaluating", total=len(starts), leave=False, delay=2, disable=hidden):
+            output = apply(data.outputs, share.batches[0])
+            if len(share.numbers[0]):
+                outputs.append((share.numbers[0], output.cpu()))
+    return data.metrics([output for found in ranks.gather(outputs) for output in found])

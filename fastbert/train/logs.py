@@ -1,44 +1,111 @@
-"""What a run shows and records as it goes: a progress bar, JSON Lines, TensorBoard and a picture of the loss."""
+"""What a run measures, shows and records: rates, a progress bar, JSON Lines, TensorBoard and a picture of the loss.
+
+No failure to write any of it stops the run.
+"""
 
 import contextlib
+import io
 import json
 import math
+import os
+import resource
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from tqdm import tqdm
 
+from fastbert.errors import LossyStream
 from fastbert.files import write_whole
+from fastbert.model.loading import inner_width
+from fastbert.train.ranks import Ranks
 
 Line = dict[str, Any]
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
-def _read(path: Path, last_step: int) -> list[Line]:
-    """The lines up to a step. A kill or a full disk may have torn one."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):
-            lines.append(json.loads(text))
-    return [line for line in lines if line["step"] <= last_step]
+def encoder_flops(config: Any, lengths: np.ndarray) -> float:
+    """The matmuls of forward and backward through every layer, for real tokens. The heads are not counted."""
+    width, lengths = config.hidden_size, lengths.astype(np.float64)
+    weights = 4 * width * width + 2 * width * inner_width(config)
+    return 6 * config.num_hidden_layers * float(weights * lengths.sum() + 2 * width * (lengths * lengths).sum())
+
+
+class Meter:
+    """Rates since the last `restart`, leaving out the time that went on evaluating and saving."""
+
+    def __init__(self, config: Any, ranks: Ranks, half_precision: bool) -> None:
+        self.config, self.device = config, ranks.device
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" and half_precision else ""
+        self.peak = next((tflops * 1e12 * ranks.count for card, tflops in PEAK_TFLOPS.items() if card in name), None)
+        self.restart()
+
+    def restart(self) -> None:
+        self.since, self.tokens, self.flops = time.perf_counter(), 0, 0.0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.since += time.perf_counter() - start
+
+    def add(self, lengths: np.ndarray) -> dict[str, float]:
+        self.tokens += int(lengths.sum())
+        self.flops += encoder_flops(self.config, lengths)
+        seconds = time.perf_counter() - self.since
+        rates = {"tokens_per_s": self.tokens / seconds, "tflops": self.flops / seconds / 1e12}
+        return rates | ({"utilisation": self.flops / seconds / self.peak} if self.peak else {})
+
+    def peak_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+class Bar(tqdm):
+    """A progress bar that leaves no thread behind, and that outlives its terminal."""
+
+    monitor_interval = 0
+
+    def __init__(self, **options: Any) -> None:
+        self.stream = LossyStream(sys.stderr or io.StringIO())
+        super().__init__(file=self.stream, miniters=1, dynamic_ncols=True, **options)
+
+
+def _read(path: Path) -> Iterator[tuple[Line, int]]:
+    """Each line that is whole, and where in the file it ends."""
+    end = 0
+    for text in path.read_bytes().splitlines(keepends=True) if path.is_file() else ():
+        end += len(text)
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            line = json.loads(text)
+            numbers = isinstance(line["step"], int) and all(isinstance(x, int | float | None) for x in line.values())
+            if numbers and text.endswith(b"\n"):
+                yield line, end
 
 
 class RunLog:
-    """Kept by the leader. Whatever was logged after the step that the run resumes from is dropped."""
+    """Kept by the leader. Whatever was logged after the checkpoint that the run resumes from is dropped."""
 
     def __init__(self, folder: Path, step: int, steps: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self.folder, self.steps, self.warned = folder, steps, False
-        # The last evaluation comes after the last checkpoint, so a resumed run makes it again.
-        for path, last in ((folder / "metrics.jsonl", step), (folder / "heldout.jsonl", min(step, steps - 1))):
-            with write_whole(path) as stream:
-                stream.writelines(f"{json.dumps(line)}\n".encode() for line in _read(path, last))
-        self.board: Any = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        self.folder, self.warned = folder, False
+        self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         # In a batch job's log file, a line now and then.
-        pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60}
-        self.bar = tqdm(desc="training", total=steps, initial=step, unit="step", smoothing=0.02, **pace)
+        interval = 0.1 if os.isatty(2) else 30
+        self.bar = Bar(desc="training", total=steps, initial=step, unit="step", smoothing=0.02, mininterval=interval)
+        # A step's evaluation comes after its checkpoint, so a resumed run makes it again.
+        for path, last in ((folder / "metrics.jsonl", step), (folder / "heldout.jsonl", step - 1)):
+            with self._despite_a_full_disk():
+                path.touch()
+                os.truncate(path, max((end for line, end in _read(path) if line["step"] <= last), default=0))
+        self._add_event(file_version="brain.Event:2")
+        # This makes TensorBoard hide what earlier starts logged from that step on.
+        self._add_event(step=step + 1, session_log={"status": "START"})
 
     def advance(self, line: Line, record: bool) -> None:
         self.bar.set_postfix_str(f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.0f} tokens/s", refresh=False)
@@ -49,21 +116,39 @@ class RunLog:
     def heldout(self, step: int, metrics: dict[str, float]) -> None:
         self.say(f"step {step}, held out: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
         self._write("heldout", {"step": step, **metrics})
-        with self._despite_a_full_disk():
-            self._draw()
+        if step:
+            with self._despite_a_full_disk():
+                self._draw()
 
     def say(self, message: str) -> None:
-        self.bar.write(message, file=sys.stderr)
+        self.bar.write(message, file=self.bar.stream)
 
     def _write(self, name: str, line: Line) -> None:
         """JSON has no NaN, so what is not finite is null."""
         line = {key: value if math.isfinite(value) else None for key, value in line.items()}
-        with self._despite_a_full_disk(), (self.folder / f"{name}.jsonl").open("a") as file:
-            print(json.dumps(line), file=file)
+        self._append(self.folder / f"{name}.jsonl", f"{json.dumps(line)}\n".encode())
+        step = line.pop("step")
+        values = [{"tag": f"{name}/{key}", "simple_value": value} for key, value in line.items() if value is not None]
+        self._add_event(step=step, summary={"value": values})
+
+    def _add_event(self, **fields: Any) -> None:
+        """SummaryWriter is not used, because a full disk kills its thread, with a traceback and for good."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._append(self.events, record.getvalue())
+
+    def _append(self, path: Path, record: bytes) -> None:
+        """All of it or none, so that what follows once there is room again can be read."""
         with self._despite_a_full_disk():
-            for key, value in line.items():
-                if key != "step" and value is not None:
-                    self.board.add_scalar(f"{name}/{key}", value, line["step"])
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab", buffering=0) as file:
+                size = file.tell()
+                if file.write(record) < len(record):
+                    file.truncate(size)
+                    raise OSError("no room is left")
 
     @contextlib.contextmanager
     def _despite_a_full_disk(self) -> Iterator[None]:
@@ -80,18 +165,17 @@ class RunLog:
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.subplots()
         for name, label, style in (("metrics", "training", "-"), ("heldout", "held out", "o--")):
-            lines = _read(self.folder / f"{name}.jsonl", self.steps)
+            lines = [line for line, _ in _read(self.folder / f"{name}.jsonl")]
             keys = [key for key in (lines[-1] if lines else ()) if key.endswith("loss")]
             for key in [key for key in keys if key != "loss"] or keys:
-                points = [(line["step"], line[key]) for line in lines if line[key] is not None]
+                points = [(line["step"], line[key]) for line in lines if line.get(key) is not None]
                 axes.plot(*zip(*points, strict=True), style, label=f"{key.replace('_', ' ')}, {label}", markersize=4)
         axes.set(xlabel="step", ylabel="loss")
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
-        figure.savefig(self.folder / "loss.png", dpi=110)
+        with write_whole(self.folder / "loss.png") as stream:
+            figure.savefig(stream, dpi=110)
 
     def close(self) -> None:
         self.bar.close()
-        with self._despite_a_full_disk():
-            self.board.close()

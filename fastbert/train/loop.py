@@ -1,32 +1,32 @@
-"""The one training loop: resume, step, log, evaluate, save and stop."""
+"""The one training loop: resume, step, log, save, evaluate and stop."""
 
 import contextlib
 import logging
+import math
 import signal
-import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from fastbert.errors import InputError, first_line, require
-from fastbert.train import checkpoint
+from fastbert.errors import InputError, require
+from fastbert.train import checkpoint, record
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import Share, ahead, make_share
-from fastbert.train.folder import RunFolder, write_json
-from fastbert.train.logs import RunLog
-from fastbert.train.meter import Meter
+from fastbert.train.feed import ScoringData, Share, TrainingData, ahead, make_share, score
+from fastbert.train.folder import RunFolder
+from fastbert.train.logs import Meter, RunLog
 from fastbert.train.plan import Load
-from fastbert.train.ranks import Ranks
-from fastbert.train.scoring import score
+from fastbert.train.ranks import Ranks, named_failures
 from fastbert.train.settings import TrainSettings
-from fastbert.train.task import ScoringData, TrainingData
+from fastbert.train.stopping import stop_request
 from fastbert_kernels.backend import backend_for
 
 # More than fp16 needs to halve its loss scale from the highest to 1.
 MOST_SKIPPED = 30
+# Held-out examples that each rank tries the weights on before they are saved.
+TRIAL_EXAMPLES = 8
 log = logging.getLogger(__name__)
 
 
@@ -49,6 +49,15 @@ class Job:
         labels = 0 if self.model.get_output_embeddings() is None else len(sample.token_labels)
         return Load(self.seq_len, float(self.training.lengths(numbers).mean()), labels / len(sample.input_ids))
 
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the saved model, and of a checkpoint."""
+        weights = list(self.model.parameters())
+        model = 4 * sum(weight.numel() for weight in weights) + 24 * len(self.tokenizer)
+        return model, model + 8 * sum(weight.numel() for weight in weights if weight.requires_grad)
+
+    def continues_pretraining(self) -> bool:
+        return bool(self.model.name_or_path) and self.model.get_output_embeddings() is not None
+
 
 class _Report:
     """A step's figures on their way to the host. They are read once the next step is queued, so the GPU never idles."""
@@ -65,83 +74,123 @@ class _Report:
 
 
 class Loop:
-    def __init__(
-        self, job: Job, settings: TrainSettings, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack
-    ) -> None:
-        self.job, self.settings, self.ranks, self.folder = job, settings, ranks, folder
-        resumed = ranks.on_leader(lambda: checkpoint.newest_whole(folder.checkpoints))
+    def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack) -> None:
+        self.job, self.ranks, self.folder, settings = job, ranks, folder, folder.settings
+        resumed = ranks.on_leader(lambda: folder.begin(*job.sizes()))
         source = None if resumed else settings.optimizer_from
-        inherited = source and ranks.on_leader(lambda: checkpoint.find_optimizer_state(source))
-        tuning = ranks.on_leader(lambda: checkpoint.read_state(resumed).get("tuning") if resumed else None)
-        load = job.load(settings.batch_size)
+        inherited = ranks.on_leader(lambda: checkpoint.find_optimizer_state(source) if source else None)
+
+        def first_state() -> checkpoint.State:
+            steps, examples = record.earlier_progress(job.model.config, job.contents, inherited, settings.batch_size)
+            return checkpoint.State(
+                warmup_steps=settings.warmup(job.steps), steps_before=steps, examples_before=examples
+            )
+
+        self.start = ranks.on_leader(lambda: checkpoint.read_state(resumed) if resumed else first_state())
+        if self.start.warmup_steps is not None:
+            settings = folder.settings = replace(settings, warmup_steps=self.start.warmup_steps)
+        self.settings, self.step = settings, self.start.step
+        self.batches_before = math.ceil(self.start.examples_before / settings.batch_size)
+        self.scores_first = job.continues_pretraining()
+        load, tuning = job.load(settings.batch_size), self.start.tuning
         starting = started_engine(job.model, job.training.loss_sums, settings, ranks, load, job.steps, tuning)
         self.engine = cleanup.enter_context(starting)
-        self.plan = self.engine.plan
-        self.step = checkpoint.load(resumed, self.engine) if resumed else 0
-        if inherited:
-            checkpoint.load(inherited, self.engine, weights=False)
+        if folder_to_load := resumed or inherited:
+            checkpoint.load(folder_to_load, self.engine, weights=bool(resumed))
         self._announce()
+        self.request = cleanup.enter_context(stop_request(ranks.launched))
         self.log = RunLog(folder.path, self.step, job.steps) if ranks.leader else None
+        if self.log:
+            cleanup.callback(self.log.close)
         self.meter = Meter(job.model.config, ranks, ranks.dtype(settings.precision).itemsize == 2)
         self.unread: _Report | None = None
-        self.signal, self.agreed_signal, self.skipped = 0, 0, 0.0
+        self.scores: dict[str, float] = {}
+        self.stopping = False
+        self.stuck = False
+        """Whether the latest steps were skipped, for a reason that a lower loss scale cannot cure."""
 
     def _announce(self) -> None:
-        ranks, plan = self.ranks, self.plan
+        ranks, plan = self.ranks, self.engine.plan
         facts = [
             f"{ranks.count} x {ranks.device.type}, {backend_for(ranks.device)} backend, {str(plan.dtype)[6:]}",
             plan.zero is not None and f"ZeRO {plan.zero}",
             f"{plan.passes} x {plan.micro_size} sequences a rank",
             plan.graphs and "CUDA graphs",
             plan.recompute and "saving less for backward",
+            self.start.steps_before and f"going on through the data after {self.start.steps_before} earlier steps",
             self.step and f"resuming after step {self.step}",
         ]
         log.info(", ".join(str(fact) for fact in facts if fact))
 
     def run(self) -> dict[str, float]:
         job, settings = self.job, self.settings
-        with self._catching_signals(), contextlib.closing(self.log) if self.log else contextlib.nullcontext():
-            for share in ahead(self._make_share, range(self.step + 1, job.steps + 1)):
+        last_stable = settings.decay_start(job.steps) if settings.schedule == "wsd" else None
+        if self._due(settings.eval_every) if self.step else self.scores_first:
+            self._evaluate()
+        with contextlib.closing(self._shares()) as shares:
+            for share in shares:
                 self._train(share)
-                if self.step < job.steps and self._due(settings.eval_every):
-                    self._evaluate()
-                # Checkpoints of a run that has stopped learning must not push the good ones out.
-                healthy = self.skipped < 2
-                if self.step == job.steps or (self._due(settings.save_every) and healthy) or self.agreed_signal:
-                    self._save()
-                if self.agreed_signal:
-                    self._say(f"stopped after step {self.step}; the same command goes on from the last checkpoint")
-                    raise (
-                        KeyboardInterrupt
-                        if self.agreed_signal == signal.SIGINT
-                        else SystemExit(128 + self.agreed_signal)
-                    )
-            return self._finish()
+                saves, scores = self._due(settings.save_every), self._due(settings.eval_every)
+                if saves or scores or self.stopping or self.step == last_stable:
+                    self._pause(saves or self.step == last_stable, scores)
+        model = self._sound_model()
+
+        def fill(folder: Any) -> None:
+            checkpoint.save_model(folder, model, job.tokenizer)
+
+        self.ranks.on_leader(lambda: self.folder.publish(fill, self.scores))
+        return self.scores
+
+    def _pause(self, saves: bool, scores: bool) -> None:
+        self._read_report()
+        # Checkpoints of a run that has stopped learning must not push the good ones out.
+        if (saves and not self.stuck) or self.stopping:
+            self._save()
+        # A job that is told to stop has little time, and evaluates when it resumes.
+        if scores and not self.stopping:
+            self._evaluate()
+        # Only now, since the evaluation may have shown that an older checkpoint is the last good one.
+        self.ranks.on_leader(self.folder.prune)
+        if self.stopping:
+            self._say(f"stopped after step {self.step}; the same command goes on from the last checkpoint")
+            number = max(self.ranks.gather(self.request.number))
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _say(self, message: str) -> None:
         if self.log:
             self.log.say(message)
 
     def _due(self, every: int) -> bool:
-        return every > 0 and self.step % every == 0
+        return self.step == self.job.steps or (every > 0 and self.step % every == 0)
+
+    def _shares(self) -> Generator[Share, None, None]:
+        try:
+            yield from ahead(self._make_share, range(self.step + 1, self.job.steps + 1))
+        except InputError:
+            # A large corpus is checked as it is read. Of several ranks only one would know, and could not save.
+            if self.ranks.count == 1 and self.step > self.start.step:
+                self._pause(saves=True, scores=False)
+            raise
 
     def _make_share(self, step: int) -> Share:
-        numbers = self.job.training.step_numbers(step, self.settings.batch_size)
-        return make_share(self.job.training, numbers, self.ranks, self.plan.passes, self.plan.graphs)
+        numbers = self.job.training.step_numbers(self.batches_before + step, self.settings.batch_size)
+        return make_share(self.job.training, numbers, self.ranks, self.engine.plan.passes, self.engine.plan.graphs)
 
     def _train(self, share: Share) -> None:
         self.step += 1
-        engine, device = self.engine, self.ranks.device
+        engine, ranks, device = self.engine, self.ranks, self.ranks.device
         # Dropout is a function of the step and the rank, so a checkpoint needs no generator state.
-        seed = np.random.SeedSequence([self.settings.seed, self.step, self.ranks.rank]).generate_state(1, np.uint64)
+        seed = np.random.SeedSequence([self.settings.seed, self.start.steps_before + self.step, ranks.rank])
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(seed[0]))
+        generator.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
         losses = engine.step(share.batches, self.settings.learning_rate(self.step, self.job.steps))
         # A signal may reach only one rank. It travels with the losses, so that all stop at the same step.
-        signals = [losses.new_full((1,), self.signal == number) for number in (signal.SIGINT, signal.SIGTERM)]
+        asked = bool(self.request.poll())
+        self.stopping |= asked and ranks.count == 1
+        shared = ranks.sum(torch.cat([losses.new_full((1,), asked), losses]))
         counters = engine.optimizer.counters
         state = torch.stack([engine.grad_norm, counters["skipped_in_a_row"], counters["loss_scale"]])
-        report = _Report(self.step, share.lengths, torch.cat([state, self.ranks.sum(torch.cat([*signals, losses]))]))
+        report = _Report(self.step, share.lengths, torch.cat([state, shared]))
         self._read_report()
         self.unread = report
         if device.type == "cpu":
@@ -150,97 +199,77 @@ class Loop:
     def _read_report(self) -> None:
         if self.unread is None:
             return
-        report, self.unread = self.unread, None
-        grad_norm, self.skipped, loss_scale, interrupted, terminated, *losses = report.read()
-        if interrupted or terminated:
-            self.agreed_signal = signal.SIGINT if interrupted else signal.SIGTERM
-        line = {
-            "step": report.step,
-            "loss": sum(losses),
-            **dict(zip(self.job.training.loss_names, losses, strict=True)),
-        }
-        line |= {"lr": self.settings.learning_rate(report.step, self.job.steps), "grad_norm": grad_norm}
+        report, self.unread, steps = self.unread, None, self.job.steps
+        grad_norm, skipped, loss_scale, asked, *losses = report.read()
+        line = {"step": report.step, "loss": sum(losses)} | dict(zip(self.job.training.loss_names, losses, strict=True))
+        line |= {"lr": self.settings.learning_rate(report.step, steps), "grad_norm": grad_norm}
         line |= self.meter.add(report.lengths)
-        if recorded := report.step % self.settings.log_every == 0 or report.step == self.job.steps:
+        if recorded := report.step % self.settings.log_every == 0 or report.step == steps:
             line |= {"peak_bytes": self.meter.peak_bytes()}
             line |= {"loss_scale": loss_scale} if self.engine.optimizer.scales_loss else {}
             self.meter.restart()
         if self.log:
             self.log.advance(line, recorded)
-        require(
-            self.skipped < min(MOST_SKIPPED, self.job.steps),
-            f"the gradient was not finite for {self.skipped:.0f} steps in a row, up to step {report.step}; "
-            "they changed nothing. Start a new run with a lower --lr, or with --precision bf16",
-        )
+        self.stopping |= asked > 0
+        self.stuck = skipped >= 2 and (loss_scale <= 1 or not math.isfinite(line["loss"]))
+        if skipped >= min(MOST_SKIPPED, steps) or (self.stuck and report.step == steps):
+            self._diverged(f"the gradient was not finite for {skipped:.0f} steps in a row, up to step {report.step}")
 
-    def _evaluate(self) -> dict[str, float]:
-        self._read_report()
+    def _diverged(self, cause: str) -> NoReturn:
+        require(self.step, "--model gives values that are not finite before any training: is it damaged?")
+        good = self.ranks.on_leader(lambda: self.folder.last_before(self.step))
+        kept = f"The last good checkpoint is {good}" if good else "There is no good checkpoint"
+        advice = (
+            "Start a new run with a lower --lr" + ", or go on with --precision bf16" * self.engine.optimizer.scales_loss
+        )
+        raise InputError(f"training diverged, so no model was written: {cause}. {kept}. {advice}")
+
+    def _evaluate(self) -> None:
         with self.meter.paused():
-            metrics = score(self.engine.apply, self.job.heldout, self.ranks, self.plan.micro_size)
+            self.scores = score(self.engine.apply, self.job.heldout, self.ranks, self.engine.plan.micro_size)
+            if not all(map(math.isfinite, self.scores.values())):
+                self._diverged(f"the held-out scores after step {self.step} are not finite")
             if self.log:
-                self.log.heldout(self.step, metrics)
-        return metrics
+                self.log.heldout(self.step, self.scores)
+
+    def _sound_model(self) -> Any:
+        """On the leader, the model to save. An update from a finite gradient can still leave weights that overflow."""
+        job, ranks, model = self.job, self.ranks, self.engine.export()
+        if not ranks.on_leader(lambda: all(weight.isfinite().all() for weight in model.parameters())):
+            self._diverged(f"the weights after step {self.step} are not finite")
+        count = min(job.heldout.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * ranks.count)
+        outputs = self.engine.apply(job.heldout.outputs, make_share(job.heldout, np.arange(count), ranks, 1).batches[0])
+        if not all(ranks.gather(bool(outputs.isfinite().all()))):
+            self._diverged(f"the model's outputs after step {self.step} are not finite")
+        if ranks.leader:
+            examples = (self.batches_before + self.step) * self.settings.batch_size
+            record.note_progress(model.config, job.contents, self.start.steps_before + self.step, examples)
+        return model
 
     def _save(self) -> None:
-        self._read_report()
-        try:
-            with self.meter.paused():
-                keep = self.settings.keep_checkpoints
-                checkpoint.save(self.folder.checkpoints, self.step, self.engine, self.job.tokenizer, keep)
-        except InputError as error:
-            self._say(f"the checkpoint of step {self.step} is lost, and earlier ones are kept: {error}")
+        with self.meter.paused():
+            model, optimizer = self._sound_model(), self.engine.optimizer
+            moments = {kind: optimizer.collect(kind) for kind in checkpoint.MOMENTS}
+            counters = {name: counter.item() for name, counter in optimizer.counters.items()}
+            state = replace(self.start, step=self.step, counters=counters, tuning=self.engine.tuning)
 
-    def _finish(self) -> dict[str, float]:
-        model = self.engine.export()
+            def fill(folder: Any) -> None:
+                checkpoint.fill(folder, state, model, self.job.tokenizer, moments)
 
-        def fill(folder: Any) -> None:
-            checkpoint.save_model(folder, model, self.job.tokenizer)
-
-        self.ranks.on_leader(lambda: checkpoint.write_folder(self.folder.model, fill))
-        results = self._evaluate()
-        self.ranks.on_leader(lambda: write_json(self.folder.results, results))
-        return results
-
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, _: Any) -> None:
-            self.signal = self.signal or number
-
-        # Only the main thread may handle signals.
-        caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, note) for number in caught}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-
-@contextlib.contextmanager
-def named_failures() -> Iterator[None]:
-    """Running out of memory and losing a rank, as one line each."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            advice = "lower --micro_batch_size, or try --activation_checkpointing true"
-            raise InputError(f"out of memory: {advice}") from error
-        if isinstance(error, torch.distributed.DistError) or "gloo" in str(error):
-            raise InputError(f"another rank has stopped or cannot be reached: {first_line(error)}") from error
-        raise
+            try:
+                self.ranks.on_leader(lambda: self.folder.save(self.step, fill))
+            except InputError as error:
+                self._say(f"the checkpoint of step {self.step} is lost, and the one before it is kept: {error}")
 
 
 def train(job: Job, settings: TrainSettings, ranks: Ranks) -> dict[str, float]:
     """Train to the end, from wherever the run's folder says that it got to. Returns the held-out metrics."""
-    too_long = settings.warmup_steps is not None and settings.warmup_steps > job.steps
+    too_long = settings.warmup(job.steps) > job.steps
     require(not too_long, f"--warmup_steps {settings.warmup_steps} is more than the run's {job.steps} steps")
-    folder = RunFolder(settings.output)
-    try:
-        with named_failures(), contextlib.ExitStack() as cleanup:
-            ranks.on_leader(lambda: folder.claim(settings, job.contents))
-            if results := ranks.on_leader(folder.finished):
-                log.info("%s is already finished", folder.path)
-                return results
-            return Loop(job, settings, ranks, folder, cleanup).run()
-    finally:
-        folder.release()
+    folder = RunFolder(settings, job.contents, job.steps)
+    with named_failures(), contextlib.ExitStack() as cleanup:
+        ranks.on_leader(lambda: folder.claim(cleanup, ranks.launched))
+        if results := ranks.on_leader(folder.finished):
+            log.info("%s is already finished", folder.path)
+            return results
+        return Loop(job, ranks, folder, cleanup).run()

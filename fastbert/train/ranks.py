@@ -1,10 +1,11 @@
 """The processes of a job, whether a launcher started several or this is the only one."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastbert.errors import InputError, require
+from fastbert.errors import InputError, first_line, require
+from fastbert.train.stopping import first_launchers
 
 Result = TypeVar("Result")
 # How long a rank waits for one that has died on another node. Saving BERT-large must fit in it.
@@ -89,6 +91,8 @@ def _refuse_unjoined_copies() -> None:
 def join_ranks() -> Ranks:
     """Under a launcher of several ranks, join their process group. A lone process needs none, and opens no port."""
     launched = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
+    if launched:
+        first_launchers()
     device = torch.device("cpu")
     if torch.cuda.is_available():
         index, gpus = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
@@ -107,3 +111,17 @@ def join_ranks() -> Ranks:
             neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
             torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     return Ranks(dist.get_rank(), dist.get_world_size(), device, launched or dist.get_world_size() > 1)
+
+
+@contextlib.contextmanager
+def named_failures() -> Iterator[None]:
+    """Running out of memory and losing a rank, as one line each."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            advice = "lower --micro_batch_size, or try --activation_checkpointing true"
+            raise InputError(f"out of memory: {advice}") from error
+        if isinstance(error, torch.distributed.DistError) or "gloo" in str(error):
+            raise InputError(f"another rank has stopped or cannot be reached: {first_line(error)}") from error
+        raise

@@ -1,5 +1,7 @@
+import itertools
 import json
 import os
+import shutil
 import signal
 from pydoc_data.topics import topics
 
@@ -8,7 +10,7 @@ import pytest
 from fastbert.cli import main
 from fastbert.data.corpus.stored import Corpus
 from fastbert.train.engine import Engine
-from tests import DEVICE
+from fastbert.train.logs import RunLog
 from tests.pretraining import small_model
 from tests.train import stages
 
@@ -39,16 +41,67 @@ def start(tmp_path_factory, corpus):
     return folder
 
 
+def pretrain_arguments(corpus, start, output, **changes):
+    flags = {"data": corpus, "model": start, "output": output, "seq_len": 64, "steps": 8, "lr": 1e-3, "eval_count": 4}
+    flags |= {"batch_size": 6, "log_every": 1, "save_every": 3, "precision": "fp32", **changes}
+    return ["pretrain", *(f"--{name}={value}" for name, value in flags.items())]
+
+
 @pytest.fixture
 def command(corpus, start, tmp_path):
     """The arguments of a short run into `tmp_path / output`."""
+    return lambda output="run", **changes: pretrain_arguments(corpus, start, tmp_path / output, **changes)
+
+
+@pytest.fixture(scope="session")
+def whole(corpus, start, tmp_path_factory):
+    """The folder of `command()` run to its end. Copy it to change it."""
+    folder = tmp_path_factory.mktemp("whole")
+    main(pretrain_arguments(corpus, start, folder))
+    return folder
+
+
+@pytest.fixture
+def finished(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "run")
+
+
+@pytest.fixture
+def finetune(start, tmp_path):
+    """The arguments of a fine-tuning run of four steps an epoch."""
+    rows = [f"the {word} of line {number},{word}" for number in range(8) for word in ("class", "value")]
+    (data := tmp_path / "labelled.csv").write_text("\n".join(["text,label", *rows]))
 
     def arguments(output="run", **changes):
-        flags = {"data": corpus, "model": start, "output": tmp_path / output, "seq_len": 64, "steps": 8, "lr": 1e-3}
-        flags |= {"batch_size": 6, "log_every": 1, "save_every": 3, "precision": "fp32", **changes}
-        return ["pretrain", *(f"--{name}={value}" for name, value in flags.items())]
+        flags = {"task": "classify", "model": start, "train": data, "dev": data, "output": tmp_path / output}
+        flags |= {"seq_len": 32, "batch_size": 4, "log_every": 1, "precision": "fp32", **changes}
+        return ["finetune", *(f"--{name}={value}" for name, value in flags.items())]
 
     return arguments
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing the loss takes longer than all the steps of a short run."""
+    monkeypatch.setattr(RunLog, "_draw", lambda _: None)
+
+
+@pytest.fixture
+def after_step(monkeypatch):
+    """`after_step(3, action)` calls `action(engine)` after the third step from now."""
+
+    def arrange(step, action):
+        steps, take_step = itertools.count(1), Engine.step
+
+        def and_then(engine, *arguments):
+            losses = take_step(engine, *arguments)
+            if next(steps) == step:
+                action(engine)
+            return losses
+
+        monkeypatch.setattr(Engine, "step", and_then)
+
+    return arrange
 
 
 @pytest.fixture
@@ -68,20 +121,16 @@ def refusal(capsys):
 
 
 @pytest.fixture
-def stop_at(monkeypatch):
+def stop_at(after_step):
     """Runs a command, and sends it a signal that stops it after one of its steps."""
 
     def run(arguments, step, number=signal.SIGTERM):
-        steps, take_step = iter(range(1, 1000)), Engine.step
+        def send(_):
+            assert callable(signal.getsignal(number)), "the signal would kill the tests"
+            os.kill(os.getpid(), number)
 
-        def interrupted(*args):
-            # A GPU's figures, and the signal among them, are read one step late.
-            if next(steps) == max(step - (DEVICE.type == "cuda"), 1):
-                os.kill(os.getpid(), number)
-            return take_step(*args)
-
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-            patch.setattr(Engine, "step", interrupted)
+        after_step(step, send)
+        with pytest.raises(SystemExit) as stop:
             main(arguments)
         assert stop.value.code == 128 + number
 
@@ -94,3 +143,12 @@ def logged(run, keys=("step", "loss", "lr", "grad_norm")):
 
 def weights(run):
     return (run / "model" / "model.safetensors").read_bytes()
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step-*"))
+
+
+def assert_same_run(left, right):
+    assert weights(left) == weights(right) and logged(left) == logged(right)
+    assert all((left / name).read_text() == (right / name).read_text() for name in ("results.json", "heldout.jsonl"))

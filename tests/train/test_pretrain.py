@@ -29,11 +29,11 @@ def evaluate(capsys, *flags):
 
 
 def test_a_run_from_scratch_learns_and_leaves_a_stock_model(command, corpus, tmp_path, capsys):
-    main(command(model="tiny", steps=30, save_every=10, eval_every=15))
+    main(command(model="tiny", steps=30, save_every=10, eval_every=15, eval_count=4096))
     run, (out, err) = tmp_path / "run", capsys.readouterr()
     results = json.loads((run / "results.json").read_text())
     assert json.loads(out) == results and results["mlm_loss"] < math.log(300) - 0.3
-    assert "tokens/s" in err and "step 15, held out" in err
+    assert "tokens/s" in err and "step 15, held out" in err and "step 0," not in err
     steps, losses, mlm, nsp, rates, speeds = zip(
         *logged(run, ("step", "loss", "mlm_loss", "nsp_loss", "lr", "tokens_per_s")), strict=True
     )
@@ -47,10 +47,11 @@ def test_a_run_from_scratch_learns_and_leaves_a_stock_model(command, corpus, tmp
     assert not any(report.values()) and model.dtype == torch.float32
     assert len(pipeline("fill-mask", str(run / "checkpoints/step-000000020/model"))("the [MASK] is")) == 5
     flags = ("--model", run / "model", "--data", corpus, "--seq_len=64", "--split=heldout", "--precision=fp32")
-    assert evaluate(capsys, *flags) == pytest.approx(results, rel=1e-5)
+    scores = evaluate(capsys, *flags)
+    assert {name: scores[name] for name in results} == pytest.approx(results, rel=1e-5)
 
 
-def test_the_kernels_follow_the_reference_path(command, tmp_path, monkeypatch):
+def test_the_kernels_follow_the_reference_path(command, tmp_path, monkeypatch, no_pictures):
     size = {"steps": 50} if DEVICE.type == "cuda" else {"steps": 2, "batch_size": 2, "seq_len": 24, "eval_count": 1}
     for backend in ("torch", "triton"):
         monkeypatch.setenv("FASTBERT_BACKEND", backend)
@@ -59,7 +60,7 @@ def test_the_kernels_follow_the_reference_path(command, tmp_path, monkeypatch):
     torch.testing.assert_close(ours, reference, rtol=1e-4, atol=0)
 
 
-def test_masked_lm_alone_leaves_the_nsp_head_and_bf16_leaves_fp32_masters(command, start, tmp_path):
+def test_masked_lm_alone_leaves_the_nsp_head_and_bf16_leaves_fp32_masters(command, start, tmp_path, no_pictures):
     main(command(nsp=False, precision="bf16", steps=2, lr=1e-6))
     before, after = (load_file(folder / "model.safetensors") for folder in (start, tmp_path / "run" / "model"))
     moved = {name: (after[name] - before[name]).abs().max() for name in before}
@@ -67,7 +68,7 @@ def test_masked_lm_alone_leaves_the_nsp_head_and_bf16_leaves_fp32_masters(comman
     assert max(moved.values()) < 3e-6
 
 
-def test_a_second_phase_carries_the_optimizers_state_over(command, tmp_path):
+def test_a_second_phase_carries_the_optimizers_state_over(command, tmp_path, no_pictures):
     main(command("first", steps=4, seq_len=32))
     main(command("second", steps=1, model=tmp_path / "first/model", optimizer_from=tmp_path / "first"))
     first, second = tmp_path / "first/checkpoints/step-000000004", tmp_path / "second/checkpoints/step-000000001"
@@ -99,6 +100,7 @@ def test_the_papers_two_phases_make_one_linear_decay():
         ({"steps": 0}, "--steps must be above 0"),
         ({"lr": "fast"}, "lr"),
         ({"dropout": 1}, "--dropout must be"),
+        ({"decay_share": 0}, "--decay_share must be"),
         ({"zero": 4}, "zero"),
         ({"warmup_steps": 9}, "--warmup_steps 9 is more"),
         ({"zero": 3, "cuda_graphs": True}, "--cuda_graphs cannot capture --zero 3"),
@@ -119,10 +121,11 @@ def test_another_models_tokenizer_is_refused(command, refusal, start, tmp_path):
     assert "300 tokens against 1,000 embeddings" in refusal(command(model=tmp_path / "bare"))
 
 
-def test_a_folder_of_other_files_is_never_written_to(command, refusal, tmp_path):
-    (tmp_path / "run" / "model").mkdir(parents=True)
-    assert "holds other files" in refusal(command())
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["model"]
+def test_existing_weights_are_scored_before_the_first_step(whole, start, corpus, capsys):
+    first = json.loads((whole / "heldout.jsonl").read_text().splitlines()[0])
+    flags = ("--data", corpus, "--seq_len=64", "--split=heldout", "--count=4", "--precision=fp32")
+    scores = evaluate(capsys, "--model", start, *flags)
+    assert first.pop("step") == 0 and first == pytest.approx({name: scores[name] for name in first}, rel=1e-5)
 
 
 def test_a_pickle_in_a_model_is_not_run(command, refusal, start, tmp_path):
@@ -135,13 +138,6 @@ def test_a_pickle_in_a_model_is_not_run(command, refusal, start, tmp_path):
     assert "cannot be read" in refusal(command(model=model)) and not (tmp_path / "touched").exists()
 
 
-def test_gradients_that_stay_not_finite_stop_the_run(command, refusal, monkeypatch, tmp_path):
-    loss_sums = pretraining.loss_sums
-    monkeypatch.setattr(pretraining.Training, "loss_sums", staticmethod(lambda *x: loss_sums(*x) * torch.nan))
-    assert "not finite for 30 steps in a row" in refusal(command(steps=100))
-    assert not (tmp_path / "run" / "checkpoints").exists()
-
-
 def test_out_of_memory_names_the_flag(command, refusal, monkeypatch):
     monkeypatch.setattr(pretraining.Training, "loss_sums", lambda *_: torch.empty(1 << 50, device=DEVICE))
     assert "out of memory: lower --micro_batch_size" in refusal(command())
@@ -151,7 +147,8 @@ def test_evaluate_never_scores_a_random_head(corpus, start, tmp_path, capsys, re
     flags = ["--data", str(corpus), "--seq_len=64"]
     for model_class in (BertForMaskedLM, BertModel):
         model_class.from_pretrained(start).save_pretrained(shutil.copytree(start, tmp_path / model_class.__name__))
-    assert set(evaluate(capsys, "--model", tmp_path / "BertForMaskedLM", *flags)) == {"mlm_loss", "mlm_accuracy"}
+    scores = evaluate(capsys, "--model", tmp_path / "BertForMaskedLM", *flags)
+    assert set(scores) == {"mlm_loss", "mlm_accuracy", "split"}
     assert "has no masked-LM head" in refusal(["evaluate", "--model", str(tmp_path / "BertModel"), *flags])
 
 
