@@ -22,6 +22,8 @@ from fastbert.files import write_json
 from fastbert_kernels import dropout, tuning
 from fastbert_kernels.backend import backend_for, choice, dot_precision
 from fastbert_kernels.blocks import reference as blocks_reference
+from fastbert_kernels.blocks import whole
+from fastbert_kernels.blocks.weights import GradientSink
 from fastbert_kernels.cross_entropy import reference as cross_entropy_reference
 from fastbert_kernels.embedding import reference as embedding_reference
 from fastbert_kernels.layer_norm import reference as layer_norm_reference
@@ -114,6 +116,10 @@ def relative_error(found: Tensor, truth: Tensor) -> float:
     return ((found.double() - truth.double()).norm() / truth.double().norm()).item()
 
 
+def sequences_of(lengths: Sequence[int], device: torch.device) -> ops.Sequences:
+    return ops.Sequences(torch.tensor([0, *lengths], device=device).cumsum(0), max(lengths))
+
+
 class Sizes(NamedTuple):
     """What a model's kernels are compiled for."""
 
@@ -153,6 +159,7 @@ class KernelChecks:
             "attention": lambda: self.attention() + self.attention(rows=(3, 70)),
             "layer norm": self.layer_norm,
             "feed-forward": lambda: self.feed_forward() + self.gelu("slope") + self.gelu("input"),
+            "whole layers": self.layers,
             "masked-LM softmax": self.softmax,
             "embedding": self.embedding,
             "AdamW": partial(self.optimizer, lamb=False),
@@ -177,10 +184,7 @@ class KernelChecks:
     def attention(self, rows: Sequence[int] | None = None) -> Errors:
         """With `rows`, only that many queries of each sequence, as in a last layer."""
         width, heads, rate, count = self.sizes.width, self.sizes.heads, self.sizes.dropout, sum(rows or LENGTHS)
-        queries, keys = (
-            ops.Sequences(torch.tensor([0, *lengths], device=self.device).cumsum(0), max(lengths))
-            for lengths in (rows or LENGTHS, LENGTHS)
-        )
+        queries, keys = sequences_of(rows or LENGTHS, self.device), sequences_of(LENGTHS, self.device)
         inputs = [self._rows(count, width), *self._block_weights(3 * width, width)]
         inputs += [self._rows(TOKENS, width)] if rows else []
         masks = {"keep": self._mask(count, width)}
@@ -231,6 +235,32 @@ class KernelChecks:
         ours = [out, grad_pre, sums.sum((0, 1)), out if again is None else again]
         return _errors(ours, reference(self.dtype), reference(torch.float64))
 
+    def layers(self) -> Errors:
+        """As training runs them: the later ones repeat the first one's launches, and gradients add up in fp32."""
+        (width, heads, inner, *_), sequences = self.sizes, sequences_of((19, 13), self.device)
+        x, grad = self._rows(2, 32, width)
+        weights = [*self._block_weights(3 * width, width), *self._block_weights(inner, inner)]
+
+        def reference(dtype: torch.dtype) -> list[Tensor]:
+            out, *rest = leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in (x, *weights)]
+            for _ in range(3):
+                out = blocks_reference.attention_block(out, ops.BlockWeights(*rest[:6]), sequences, heads)
+                out = blocks_reference.feed_forward_block(out, ops.BlockWeights(*rest[6:]))
+            return [out, *torch.autograd.grad(out, leaves, grad.to(dtype))]
+
+        sums = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
+        layer, shared = (
+            whole.LayerWeights(weights, GradientSink(sums, True, lambda: None)),
+            whole.Pass(whole.FEWEST_TAPED_LAYERS),
+        )
+        settings, layout = whole.LayerSettings(heads, 0.0, 0.0, 1e-12, 0.0, 1e-12), whole.Layout(sequences)
+        out = leaf = x.detach().requires_grad_()
+        for depth in range(3):
+            out, _ = whole.encoder_layer(layer, settings, out, None, layout, shared, depth)
+        out.backward(grad)
+        assert leaf.grad is not None
+        return _errors([out, leaf.grad, *sums], reference(self.dtype), reference(torch.float64))
+
     def softmax(self) -> Errors:
         vocabulary, width = self.sizes.vocabulary, self.sizes.embedding
         labels = self._ids(vocabulary)
@@ -276,8 +306,10 @@ class KernelChecks:
         return self._rows(rows, columns) / columns**0.5
 
     def _block_weights(self, wide: int, inner: int) -> list[Tensor]:
+        """Near a trained model's. Wilder ones would magnify rounding by chance, and fail a right kernel."""
         width = self.sizes.width
-        return [self._matrix(wide, width), self._rows(wide), self._matrix(width, inner), *self._rows(3, width)]
+        in_bias, (out_bias, gain, shift) = self._rows(wide) / 8, self._rows(3, width) / 8
+        return [self._matrix(wide, width), in_bias, self._matrix(width, inner) / 2, out_bias, 1 + gain, shift]
 
     def _ids(self, size: int) -> Tensor:
         return torch.randint(size, (TOKENS,), device=self.device)

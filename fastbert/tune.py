@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastbert.doctor import KernelChecks, Sizes, apart_from_the_run, measures_itself, updating_cache
+from fastbert.doctor import KernelChecks, Sizes, apart_from_the_run, measures_itself, sequences_of, updating_cache
 from fastbert_kernels import EncoderLayer, Sequences, dropout, tuning
 from fastbert_kernels.backend import backend_for, ceil_div
 from fastbert_kernels.linear.launch import gelu_linear_backward, linear_gelu
@@ -155,7 +155,7 @@ class Tuner:
     def _sequences(self, count: int) -> tuple[Sequences, int]:
         """Half of them are full. Real batches are ragged, which does not slow all candidates alike."""
         lengths = [max(1, self.seq_len * quarters // 4) for quarters in islice(cycle([4, 1, 4, 3]), count)]
-        return Sequences(torch.tensor([0, *lengths], device=self.device).cumsum(0), self.seq_len), sum(lengths)
+        return sequences_of(lengths, self.device), sum(lengths)
 
     def _attention(self) -> Trial:
         (sequences, tokens), (width, heads, *_), rate = self._sequences(self.count), self.sizes, self.sizes.dropout

@@ -26,7 +26,7 @@ def test_every_kernel_passes(monkeypatch, capsys):
     small = doctor.Sizes.of(CONFIG)
     monkeypatch.setattr(doctor, "Sizes", lambda *_, **__: small)
     main(["doctor"])
-    assert list(verdicts(capsys).values()) == ["ok"] * 7
+    assert list(verdicts(capsys).values()) == ["ok"] * 8
 
 
 @pytest.mark.parametrize("fault", [lambda out: out * 1.05, lambda out: out * math.nan, lambda out: 1 / 0])
