@@ -35,7 +35,7 @@ class Encoded(NamedTuple):
     def first_rows(self) -> Tensor:
         if self.places.everywhere:
             return self.places.pad(self.rows)[:, 0]
-        first = self.places.first_column()
+        first = self.places.first_column
         return first.in_batch_order(self.at(first))
 
     def last_hidden_state(self) -> Tensor:
@@ -71,7 +71,7 @@ def encode_padded(
     everything = not call["skip_padding"] and not only_read
     real, labelled = find_places(tokens, call.get("attention_mask", True), read, longest_first=not everything)
     shown = real.all() if everything else real
-    wanted = labelled | real.first_column() if first else labelled
+    wanted = labelled | real.first_column if first and not everything else labelled
     places = shown | wanted
     if places is not real and attention_name(config) == "eager":
         # With no key to attend to, SDPA and the kernels give zeros, and eager attention the mean of the padding.

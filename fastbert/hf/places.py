@@ -33,6 +33,7 @@ class Places:
         """Every position of the batch."""
         return self if self.everywhere else Places(np.ones(self.chosen.shape, bool), self.order, self.device)
 
+    @cached_property
     def first_column(self) -> "Places":
         chosen = np.zeros(self.chosen.shape, bool)
         chosen[:, 0] = True
@@ -53,10 +54,16 @@ class Places:
 
     @cached_property
     def sequences(self) -> Sequences:
+        if self.count == self.chosen.size:
+            length = self.chosen.shape[1]
+            return Sequences(torch.arange(0, self.count + 1, length, device=self.device), length)
         lengths = self.chosen.sum(1)
         return Sequences(self._send(np.concatenate([[0], lengths.cumsum()])), int(lengths.max(initial=0)))
 
     def positions(self) -> Tensor:
+        if self.count == self.chosen.size:
+            positions = torch.arange(self.count, device=self.device)
+            return positions if len(self.chosen) == 1 else positions % self.chosen.shape[1]
         return self._send(self.chosen.nonzero()[1].copy())
 
     def among(self, outer: "Places") -> Rows | None:
@@ -99,4 +106,4 @@ def find_places(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> l
 
     arrays = [on_host(mask) for mask in masks]
     order = (-arrays[0].sum(1)).argsort(kind="stable") if longest_first else np.arange(len(tokens))
-    return [Places(array[order], order, tokens.device) for array in arrays]
+    return [Places(array[order] if longest_first else array, order, tokens.device) for array in arrays]
