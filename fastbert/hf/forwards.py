@@ -55,13 +55,13 @@ def _mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return heads.class_loss_sum(logits, labels) / max(len(labels), 1)
 
 
-def _per_token(head: Any, model: DropIn, encoded: Encoded, fill: str = "zeros") -> Any:
+def _per_token(head: Any, model: DropIn, encoded: Encoded, lowest: bool = False) -> Any:
     """The head sees a padded batch, as one that a user has hooked or replaced expects."""
     places = encoded.places
     logits = head(model, places.pad(encoded.rows))
-    if places.count == places.chosen.size:
+    if places.everywhere:
         return logits
-    return places.pad(places.pack(logits), torch.finfo(logits.dtype).min if fill == "lowest" else 0.0)
+    return places.pad(places.pack(logits), torch.finfo(logits.dtype).min if lowest else 0.0)
 
 
 class TokenHead(DropIn):
@@ -81,7 +81,9 @@ class SpanHead(DropIn):
         if targets and call["skip_padding"]:
             read = (torch.stack(targets)[..., None] == torch.arange(length, device=given[0].device)).any(0)  # type: ignore[assignment]
         encoded = encode_padded(self.base_model, call, read)
-        start, end = (side.contiguous() for side in _per_token(heads.span_logits, self, encoded, "lowest").unbind(-1))
+        start, end = (
+            side.contiguous() for side in _per_token(heads.span_logits, self, encoded, lowest=True).unbind(-1)
+        )
         losses = [F.cross_entropy(*pair, ignore_index=length) for pair in zip((start, end), targets, strict=False)]
         return outputs.QuestionAnsweringModelOutput(
             loss=(losses[0] + losses[1]) / 2 if losses else None,

@@ -68,9 +68,9 @@ def _late_class(stock: Any, name: str) -> Any:
             super().__post_init__()
             vars(self)["built"] = True
 
-        def __getattribute__(self, attribute: str) -> Any:
-            value = super().__getattribute__(attribute)
-            if attribute != name or isinstance(value, Tensor) or not self.built:
+        def read(self) -> Any:
+            value = vars(self).get(name)
+            if isinstance(value, Tensor) or not self.built:
                 return value
             if value is None:
                 raise RuntimeError(f"training skipped the logits, and they cannot be computed now: {REMEDY}")
@@ -93,6 +93,7 @@ def _late_class(stock: Any, name: str) -> Any:
         def __reduce__(self) -> Any:
             return stock, tuple(getattr(self, field.name) for field in dataclass_fields(self))
 
+    setattr(Late, name, property(Late.read, lambda output, value: vars(output).update({name: value})))
     Late.__name__ = Late.__qualname__ = stock.__name__
     return Late
 

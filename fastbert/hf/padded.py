@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastbert.hf import support
-from fastbert.hf.places import Places, find_places
+from fastbert.hf.places import Places, find_places, send
 from fastbert.model.embeddings import embed_at
 from fastbert.model.encoder import layer_outputs
 from fastbert.model.families import family_of, layers_of, projection_of
@@ -27,16 +27,16 @@ class Encoded(NamedTuple):
     shown: Places
     """Where the caller gets transformers' values: everywhere, or with `skip_padding` at the real tokens."""
     read: Places
+    first: Places | None
     hidden_states: Any
 
     def at(self, places: Places) -> Tensor:
         return places.take(self.rows, self.places)
 
     def first_rows(self) -> Tensor:
-        if self.places.everywhere:
+        if self.first is None or self.places.everywhere:
             return self.places.pad(self.rows)[:, 0]
-        first = self.places.first_column
-        return first.in_batch_order(self.at(first))
+        return self.first.in_batch_order(self.at(self.first))
 
     def last_hidden_state(self) -> Tensor:
         return self.hidden_states[-1] if self.hidden_states else self.shown.pad(self.at(self.shown))
@@ -69,9 +69,12 @@ def encode_padded(
 
     only_read = only_read and not keep_states
     everything = not call["skip_padding"] and not only_read
-    real, labelled = find_places(tokens, call.get("attention_mask", True), read, longest_first=not everything)
+    real, labelled = find_places(
+        tokens, call.get("attention_mask", True), read, longest_first=not (everything or kernels)
+    )
     shown = real.all() if everything else real
-    wanted = labelled | real.first_column if first and not everything else labelled
+    firsts = real.first_column() if first and not everything else None
+    wanted = labelled if firsts is None else labelled | firsts
     places = shown | wanted
     if places is not real and attention_name(config) == "eager":
         # With no key to attend to, SDPA and the kernels give zeros, and eager attention the mean of the padding.
@@ -82,7 +85,8 @@ def encode_padded(
     if not kernels and (everything or only_read or real.everywhere) and _packing_gains_nothing(config, real, last):
         padded = _padded_states(base_model, call, None if real.everywhere else call["attention_mask"])
         kept, places = deque(padded, maxlen=None if keep_states else 1), shown.all()
-        return Encoded(places.pack(kept[-1]), places, shown, labelled, tuple(kept) if keep_states else None)
+        return Encoded(places.pack(kept[-1]), places, shown, labelled, firsts, tuple(kept) if keep_states else None)
+    _send_ahead(places, last, real, labelled, firsts)
     states: list[Tensor] = []
     if not kernels:
         # The fused layer copies Q, K and V into one matrix, which only the kernels repay.
@@ -91,7 +95,7 @@ def encode_padded(
     rows = observe(rows) if observe else rows
     outputs = layer_outputs(base_model, rows, places.sequences, last.among(places), real.among(places), called, observe)
     rows = deque(outputs, maxlen=1).pop() if len(layers) else rows
-    return Encoded(rows, last, shown, labelled, tuple(states) if keep_states else None)
+    return Encoded(rows, last, shown, labelled, firsts, tuple(states) if keep_states else None)
 
 
 def _packing_gains_nothing(config: Any, real: Places, last: Places) -> bool:
@@ -110,6 +114,19 @@ def _padded_states(base_model: Any, call: Mapping[str, Any], mask: Tensor | None
     for layer in layers_of(base_model):
         states = layer(states, keys)
         yield states
+
+
+def _send_ahead(places: Places, last: Places, real: Places, read: Places, first: Places | None) -> None:
+    """The vectors that a call is known to need. Any other is sent when it is asked for."""
+    wanted: list[Any] = [(places, "indices"), (places, "cu_seqlens"), (places, "positions")]
+    for part in (last, real):
+        if len(part) < len(places):
+            wanted += [(part, "cu_seqlens"), (part, places)]
+    if len(read):
+        wanted += [(read, "indices"), (read, last)]
+    if first is not None:
+        wanted += [(first, last), (first, "batch_order")]
+    send(wanted)
 
 
 def _collector(states: list[Tensor], shown: Places, places: Places) -> Callable[[Tensor], Tensor]:
@@ -151,6 +168,6 @@ def _embed(base_model: Any, call: Mapping[str, Any], places: Places) -> Tensor:
         counted = call["input_ids"] != (pad_id := base_model.embeddings.padding_idx)
         positions = places.pack(counted.cumsum(1) * counted + pad_id)
     else:
-        positions = places.positions()
+        positions = places.vector("positions")
     segments = places.pack(call["token_type_ids"].expand(shape)) if "token_type_ids" in call else torch.zeros_like(ids)
     return embed_at(base_model, ids, positions, segments)

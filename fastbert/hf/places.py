@@ -1,31 +1,35 @@
 """Moves between a padded batch, [batch, length, ...], and packed rows."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.model.batch import Rows
-from fastbert_kernels import Sequences
+from fastbert_kernels.sequences import Rows, Sequences
+
+Vector = Literal["indices", "cu_seqlens", "positions", "batch_order"]
 
 
 class Places:
     """Some positions of a padded batch. The host knows them, so nothing here waits for a GPU.
 
-    `chosen` is [batch, length], and its rows are the batch's sequences in `order`, which is how they are packed.
+    `chosen` is [batch, length]. Its rows are the batch's sequences as they are packed: in `order`, if there is one.
     """
 
-    def __init__(self, chosen: np.ndarray, order: np.ndarray, device: torch.device) -> None:
+    def __init__(self, chosen: np.ndarray, order: np.ndarray | None, device: torch.device) -> None:
         self.chosen, self.order, self.device = chosen, order, device
-        self.count, self.in_order = int(np.count_nonzero(chosen)), order.tolist() == list(range(len(order)))
-        self.everywhere = self.in_order and self.count == chosen.size
+        self.count = int(np.count_nonzero(chosen))
+        self.everywhere = order is None and self.count == chosen.size
+        self._sent: dict[Vector | Places, Tensor] = {}
+        self._longest = 0
 
     def __len__(self) -> int:
         return self.count
 
     def __or__(self, other: "Places") -> "Places":
-        if self.everywhere or not other.count or not (other.chosen > self.chosen).any():
+        if self.everywhere or not other.count or not np.count_nonzero(other.chosen > self.chosen):
             return self
         return Places(self.chosen | other.chosen, self.order, self.device) if self.count else other
 
@@ -33,62 +37,79 @@ class Places:
         """Every position of the batch."""
         return self if self.everywhere else Places(np.ones(self.chosen.shape, bool), self.order, self.device)
 
-    @cached_property
     def first_column(self) -> "Places":
         chosen = np.zeros(self.chosen.shape, bool)
         chosen[:, 0] = True
         return Places(chosen, self.order, self.device)
 
-    def in_batch_order(self, rows: Tensor) -> Tensor:
-        """`rows` has one for each sequence."""
-        return rows if self.in_order else rows.index_select(0, self._send(self.order.argsort()))
+    def _on_host(self, name: "Vector | Places") -> np.ndarray | None:
+        """That vector, or where these places lie among other ones. None is indices that would change nothing."""
+        chosen, order = self.chosen, self.order
+        if isinstance(name, Places):
+            return None if self.count == name.count else chosen[name.chosen].nonzero()[0]
+        if name == "cu_seqlens":
+            lengths, cu_seqlens = np.add.reduce(chosen, 1), np.zeros(len(chosen) + 1, np.int64)
+            self._longest = max(lengths.tolist(), default=0)
+            np.add.accumulate(lengths, out=cu_seqlens[1:])
+            return cu_seqlens
+        if name == "positions":
+            return chosen.nonzero()[1]
+        if order is None:
+            return None if name == "batch_order" or self.everywhere else chosen.ravel().nonzero()[0]
+        if name == "batch_order":
+            return order.argsort()
+        sequences, positions = chosen.nonzero()
+        return order[sequences] * chosen.shape[1] + positions
 
-    def _send(self, array: np.ndarray) -> Tensor:
-        vector = torch.from_numpy(array)
-        return (vector.pin_memory() if self.device.type == "cuda" else vector).to(self.device, non_blocking=True)
+    def vector(self, name: "Vector | Places") -> Tensor:
+        if name not in self._sent:
+            send([(self, name)])
+        return self._sent[name]
 
-    @cached_property
-    def indices(self) -> Tensor:
-        length = self.chosen.shape[1]
-        return self._send((self.order[:, None] * length + np.arange(length))[self.chosen])
-
-    @cached_property
+    @property
     def sequences(self) -> Sequences:
-        if self.count == self.chosen.size:
-            length = self.chosen.shape[1]
-            return Sequences(torch.arange(0, self.count + 1, length, device=self.device), length)
-        lengths = self.chosen.sum(1)
-        return Sequences(self._send(np.concatenate([[0], lengths.cumsum()])), int(lengths.max(initial=0)))
-
-    def positions(self) -> Tensor:
-        if self.count == self.chosen.size:
-            positions = torch.arange(self.count, device=self.device)
-            return positions if len(self.chosen) == 1 else positions % self.chosen.shape[1]
-        return self._send(self.chosen.nonzero()[1].copy())
+        return Sequences(self.vector("cu_seqlens"), self._longest)
 
     def among(self, outer: "Places") -> Rows | None:
         """Which of the rows of `outer`, which holds all these places, they are. None is all of them."""
-        return None if len(self) == len(outer) else Rows(self._indices_among(outer), self.sequences)
-
-    def _indices_among(self, outer: "Places") -> Tensor:
-        return self._send(self.chosen[outer.chosen].nonzero()[0])
+        return None if self.count == outer.count else Rows(self.vector(outer), self.sequences)
 
     def take(self, rows: Tensor, outer: "Places") -> Tensor:
         """The rows of these places, out of those of `outer`."""
-        return rows if len(self) == len(outer) else rows.index_select(0, self._indices_among(outer))
+        return rows if self.count == outer.count else rows.index_select(0, self.vector(outer))
 
     def put(self, rows: Tensor, outer_rows: Tensor, outer: "Places") -> Tensor:
         """The rows of `outer`, with `rows` at these places."""
-        return rows if len(self) == len(outer) else outer_rows.index_copy(0, self._indices_among(outer), rows)
+        return rows if self.count == outer.count else outer_rows.index_copy(0, self.vector(outer), rows)
+
+    def in_batch_order(self, rows: Tensor) -> Tensor:
+        """`rows` has one for each sequence."""
+        return rows if self.order is None else rows.index_select(0, self.vector("batch_order"))
 
     def pack(self, padded: Tensor) -> Tensor:
         rows = padded.flatten(0, 1)
-        return rows if self.everywhere else rows.index_select(0, self.indices)
+        return rows if self.everywhere else rows.index_select(0, self.vector("indices"))
 
     def pad(self, rows: Tensor, fill: float = 0.0) -> Tensor:
         if not self.everywhere:
-            rows = rows.new_full((self.chosen.size, *rows.shape[1:]), fill).index_copy_(0, self.indices, rows)
+            rows = rows.new_full((self.chosen.size, *rows.shape[1:]), fill).index_copy_(0, self.vector("indices"), rows)
         return rows.view(*self.chosen.shape, *rows.shape[1:])
+
+
+def send(wanted: Iterable[tuple[Places, Vector | Places]]) -> None:
+    """Put these vectors on the device in one copy, as each copy costs the host more than a launch does."""
+    found = {key: key[0]._on_host(key[1]) for key in dict.fromkeys(wanted)}
+    arrays = {key: array for key, array in found.items() if array is not None}
+    if not arrays:
+        return
+    # A gap keeps each vector aligned to 16 bytes: Triton would compile its kernels again for one that is not.
+    sizes = [size for array in arrays.values() for size in (len(array), len(array) % 2)]
+    device = next(iter(arrays))[0].device
+    joined = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    np.concatenate([part for array in arrays.values() for part in (array, array[: len(array) % 2])], out=joined.numpy())
+    vectors = joined.to(device, non_blocking=True).split_with_sizes(sizes)[::2]
+    for (places, name), vector in zip(arrays, vectors, strict=True):
+        places._sent[name] = vector
 
 
 def find_places(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> list[Places]:
@@ -97,13 +118,15 @@ def find_places(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> l
     `longest_first` orders sequences by the first mask: PyTorch then attends to equal ones in one call.
     """
     remote = [mask.bool() for mask in masks if isinstance(mask, Tensor) and not mask.is_cpu]
-    fetched = iter(torch.stack(remote).cpu() if len(remote) > 1 else [mask.cpu() for mask in remote])
+    fetched = iter(torch.stack(remote).cpu().unbind() if len(remote) > 1 else [mask.cpu() for mask in remote])
 
     def on_host(mask: Tensor | bool) -> np.ndarray:
         if isinstance(mask, bool):
-            return np.full(tuple(tokens.shape[:2]), mask)
-        return (mask.bool() if mask.is_cpu else next(fetched)).numpy()
+            return (np.ones if mask else np.zeros)(tuple(tokens.shape[:2]), bool)
+        return (mask if mask.is_cpu else next(fetched)).bool().numpy()
 
-    arrays = [on_host(mask) for mask in masks]
-    order = (-arrays[0].sum(1)).argsort(kind="stable") if longest_first else np.arange(len(tokens))
-    return [Places(array[order] if longest_first else array, order, tokens.device) for array in arrays]
+    arrays, order = [on_host(mask) for mask in masks], None
+    if longest_first and (np.diff(lengths := arrays[0].sum(1)) > 0).any():
+        order = (-lengths).argsort(kind="stable")
+        arrays = [array[order] for array in arrays]
+    return [Places(array, order, tokens.device) for array in arrays]

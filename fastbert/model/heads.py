@@ -1,6 +1,5 @@
 """The heads that read the encoder's packed rows, and their losses. `model` is a transformers model with that head."""
 
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +11,12 @@ from fastbert_kernels import linear_cross_entropy
 
 
 def _resolve(model: Any, step: Any) -> Any:
-    return attrgetter(step)(model) if isinstance(step, str) else step
+    if not isinstance(step, str):
+        return step
+    # `_modules` skips nn.Module's slow attribute lookup.
+    for name in step.split("."):
+        model = model._modules[model.base_model_prefix if name == "base_model" else name]
+    return model
 
 
 def _run(model: Any, steps: Steps, rows: Tensor) -> Tensor:
@@ -32,11 +36,6 @@ def output_layer(model: Any) -> nn.Linear:
     """The last linear map of such a head, which has a row for each label."""
     last = _resolve(model, task_steps(model)[-1])
     return [module for module in last.modules() if isinstance(module, nn.Linear)][-1]
-
-
-def pool(base_model: Any, first_rows: Tensor) -> Tensor:
-    """The pooler's output for each sequence's first row."""
-    return base_model.pooler(first_rows[:, None])
 
 
 def sequence_logits(model: Any, first_rows: Tensor) -> Tensor:
