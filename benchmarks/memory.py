@@ -27,8 +27,8 @@ from benchmarks.timing import DTYPE, repeatable
 from benchmarks.workloads import Workload
 from fastbert.errors import require
 
-# The model of an H100: cuBLAS's published mean at BERT's shapes, FlashAttention-2's rate with dropout, 90% of the
-# rate of a copy, and what the least of launches costs.
+# The model of an H100: cuBLAS's mean at BERT's shapes in modded-nanogpt's published trace, an estimate for attention
+# with dropout, 90% of the rate of a copy, and an estimate for the least of launches.
 MATMUL_FLOPS_PER_S, ATTENTION_FLOPS_PER_S, BYTES_PER_S, LAUNCH_SECONDS = 710e12, 265e12, 2.7e12, 2e-6
 
 # These write their first argument without reading it, or take only its shape.

@@ -47,9 +47,8 @@ def test_on_a_small_card_base_512_takes_one_pass_in_40_percent_of_eagers_memory(
     assert small["modelled_seconds"] <= 1.03 * roomy["modelled_seconds"]
 
 
-def test_host_counts_fewer_launches_than_transformers(bench):
-    result = bench("host --jobs infer --cases engine-graphs dropin --rounds 1")
-    launches = {row["case"]: row["launches"] for row in result["rows"]}
-    assert result["device"].startswith("null GPU") and "ceilings" not in result
+def test_host_counts_fewer_launches_than_transformers():
+    rows = Process(commands.host_part(["infer"], ["engine-graphs", "dropin"], rounds=1, gpu=False)).finish(None)
+    launches = {row["case"]: row["launches"] for row in rows}
     # A drop-in that was handed a mask of zeros would launch next to nothing.
     assert launches["engine-graphs"] < 12 * 4 < launches["dropin"] < launches["stock"]
