@@ -1,4 +1,3 @@
-import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -19,10 +18,13 @@ COMMANDS: dict[str, tuple[Any, str]] = {
 }
 
 
+def _find(name: str) -> SimpleNamespace:
+    command = COMMANDS[name][0]
+    return SimpleNamespace(Settings=command, run=command.run)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    for name, (command, _) in COMMANDS.items():
-        sys.modules[f"benchmarks.commands.{name}"] = SimpleNamespace(Settings=command, run=command.run)  # type: ignore[assignment]
-    cli.main(arguments, "benchmarks", {name: summary for name, (_, summary) in COMMANDS.items()})
+    cli.main(arguments, "benchmarks", {name: summary for name, (_, summary) in COMMANDS.items()}, _find)
 
 
 if __name__ == "__main__":

@@ -123,8 +123,8 @@ def tests_part(gpu: bool, seconds: float) -> Part:
     return Part("benchmarks.check:run_tests", labels, {"arguments": arguments, "seconds": min(seconds * 0.85, 1e6)})
 
 
-def pretraining_part(gpu: bool, corpus: str | None) -> Part:
-    model, batch_size, steps = ("base", 256, 100) if gpu else ("tiny", 8, 20)
+def pretraining_part(card: bool, corpus: str | None) -> Part:
+    model, batch_size, steps = ("base", 256, 100) if card else ("tiny", 8, 20)
     arguments = {"model": model, "batch_size": batch_size, "steps": steps, "corpus": corpus}
     return Part("benchmarks.check:run_pretraining", {"kind": "pretrain"}, arguments)
 
@@ -148,9 +148,11 @@ class Check(ResultSettings):
         require(self.data is None or Path(self.data).is_dir(), f"--data {self.data} is not a folder")
 
     def plan(self, gpu: bool, part_seconds: float) -> list[Part]:
-        sized = {name: name if gpu else CUT_DOWN[name] for name in HEADLINE}
+        # The null GPU rehearses a GPU's parts at a CPU's sizes.
+        card = gpu and "nullgpu" not in sys.modules
+        sized = {name: name if card else CUT_DOWN[name] for name in HEADLINE}
         full, ragged, small = sized["base-128"], sized["base-ragged"], sized["finetune-32"]
-        repeats = (8, 5) if gpu else (2, 2)
+        repeats = (8, 5) if card else (2, 2)
 
         def steps(workloads: Sequence[str], *systems: str, mode: str = "default") -> list[Part]:
             return commands.step_parts(workloads, systems or SYSTEMS, [mode], *repeats)
@@ -167,16 +169,16 @@ class Check(ResultSettings):
         ops = commands.OPS[:1], commands.OPS[1:]
         parts |= {
             "tests": [tests_part(gpu, part_seconds)],
-            "pretrain": [pretraining_part(gpu, self.data)],
-            "tune": [Part("benchmarks.check:run_tuning", {"kind": "tune"})] if gpu else [],
+            "pretrain": [pretraining_part(card, self.data)],
+            "tune": [Part("benchmarks.check:run_tuning", {"kind": "tune"})] if card else [],
             "profile": [commands.profile_part(full, "fastbert", self.output)],
-            "host": [commands.host_part(["pretrain", "finetune", "infer"], list(HOST_CASES), 10, gpu)],
+            "host": [commands.host_part(["pretrain", "finetune", "infer"], list(HOST_CASES), 10 if card else 2, gpu)],
             "choices": choices if gpu else choices[:1],
-            "ops": [commands.ops_part(names, "base" if gpu else "small") for names in ops],
+            "ops": [commands.ops_part(names, "base" if card else "small") for names in ops],
             "cudnn": steps([ragged], "tuned-cudnn") if gpu else [],
             "ops-large": [commands.ops_part([op], "large") for op in commands.OPS],
             "ops-awkward": [commands.ops_part([op], "awkward") for op in commands.OPS],
-            "sweep": steps(SWEEP if gpu else ["tiny-128-b2", "tiny-256-b2"], "fastbert", "eager"),
+            "sweep": steps(SWEEP if card else ["tiny-128-b2", "tiny-256-b2"], "fastbert", "eager"),
             "memory": [commands.memory_part(sized["base-512"], system) for system in ("fastbert", "eager")],
             "registers": [commands.registers_part(90)],
             "data": [commands.data_part(quick=not gpu)],

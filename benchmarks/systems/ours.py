@@ -16,11 +16,12 @@ from benchmarks.systems.inference import Forward
 from benchmarks.systems.stock import Eager
 from benchmarks.workloads import Workload
 from fastbert.data.sampling.stream import MaskedExamples
+from fastbert.infer.rows import by_length
 from fastbert.infer.runner import Runner
 from fastbert.model.batch import Batch
-from fastbert.model.encoder import encode
 from fastbert.tasks import pretraining
 from fastbert.tasks.classify import Classify
+from fastbert.tasks.embed import Embed
 from fastbert.train.engine import started_engine
 from fastbert.train.plan import Load
 from fastbert.train.ranks import join_ranks
@@ -66,29 +67,25 @@ class OnEngine(System):
         return self.engine.optimizer.collect("mean")
 
 
-def _mean_vectors(model: Any, batch: Batch) -> Tensor:
-    return torch.segment_reduce(encode(model, batch.tokens).float(), "mean", offsets=batch.cu_seqlens, unsafe=True)
-
-
 class Embedding(System):
     """What `fastbert embed` does after tokenizing."""
 
     def __init__(self, model: Any, workload: Workload, **flags: Any) -> None:
         super().__init__(model, workload)
         self.runner = Runner(model, join_ranks(), "auto", **flags)
+        self.outputs = Embed(model.config, None, "mean", [model.config.num_hidden_layers]).outputs  # type: ignore[arg-type]
 
     def prepare(self, examples: Sequence[MaskedExamples]) -> list[Any]:
         return [self._batches(texts) for texts in examples]
 
     def _batches(self, examples: MaskedExamples) -> tuple[list[Batch], np.ndarray]:
-        order = np.argsort(-examples.lengths)
-        groups = examples.lengths[order].cumsum() // self.runner.pass_tokens
-        parts = [take(examples, numbers) for numbers in np.split(order, np.flatnonzero(np.diff(groups)) + 1)]
+        passes = by_length(examples.lengths, self.runner.pass_tokens)
+        parts = [take(examples, numbers) for numbers in passes]
         batches = [Batch.pack(x.input_ids, x.token_type_ids, x.lengths, counts=(len(x.lengths),)) for x in parts]
-        return batches, order.argsort()
+        return batches, np.concatenate(passes).argsort()
 
     def step(self, batch: tuple[list[Batch], np.ndarray]) -> Tensor:
-        return torch.cat([self.runner(_mean_vectors, part)[: part.counts[0]] for part in batch[0]]).cpu()[batch[1]]
+        return torch.cat([self.runner(self.outputs, part)[: part.counts[0]] for part in batch[0]]).cpu()[batch[1]]
 
 
 class DroppedIn(Eager):

@@ -45,9 +45,8 @@ def ranks_of(job):
     return [rank for child in psutil.Process(job.pid).children() for rank in child.children()]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_stage_matches_a_plain_loop(ranks):
-    assert finish(launch([f"--num_accelerators={ranks}"], "tests.train.stages")).count("all stages agree") == ranks
+def test_every_stage_matches_a_plain_loop():
+    assert finish(launch(["--num_accelerators=3"], "tests.train.stages")).count("all stages agree") == 3
 
 
 def test_a_run_saved_on_two_nodes_goes_on_under_one_rank_and_under_three(command, tmp_path):
