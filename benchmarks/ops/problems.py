@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,7 +35,8 @@ def attention(shape: Shape) -> Problem:
     longest, qkv = int(shape.lengths.max()), leaf(shape.tokens, 3, shape.heads, shape.width // shape.heads)
     cu_seqlens = torch.tensor(offsets(shape.lengths), dtype=torch.int32, device=DEVICE)
     real, ragged = torch.arange(longest, device=DEVICE) < cu_seqlens.diff()[:, None], shape.lengths.min() < longest
-    table = qkv.new_zeros((*real.shape, *qkv.shape[1:])).index_put((real,), qkv.detach())
+    rows = torch.tensor(np.argwhere(np.arange(longest) < shape.lengths[:, None]).T, device=DEVICE).unbind()
+    table = qkv.new_zeros((*real.shape, *qkv.shape[1:])).index_put(rows, qkv.detach())
     q, k, v = (x.detach().contiguous().requires_grad_() for x in qkv.unbind(1))
     padded = [x.contiguous().transpose(1, 2).requires_grad_() for x in table.unbind(2)]
     mask = real[:, None, None] if ragged else None
@@ -54,7 +56,7 @@ def attention(shape: Shape) -> Problem:
         "torch-flash": partial(flash, *arguments),
         "torch-cudnn": partial(cudnn, *arguments),
     }
-    return Problem([qkv, q, k, v, *padded], systems, lambda out: out.transpose(1, 2)[real] if out.ndim == 4 else out)
+    return Problem([qkv, q, k, v, *padded], systems, lambda out: out.transpose(1, 2)[rows] if out.ndim == 4 else out)
 
 
 def layer_norm(shape: Shape) -> Problem:
