@@ -19,7 +19,7 @@ from fastbert.train.flat import FlatLayer, FlatModel
 from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.optimizer import Optimizer
 from fastbert.train.partition import BatchFunction, Unpartitioned
-from fastbert.train.plan import Load, Plan, plan_training
+from fastbert.train.plan import KEPT_LAYERS, Load, Plan, plan_training
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import EngineSettings
 from fastbert.tune import choices_for_run, graph_tokens
@@ -38,9 +38,10 @@ class Engine:
         self.plain_model = copy.deepcopy(model) if ranks.leader else None
         model.base_model.gradient_checkpointing = settings.activation_checkpointing
         self.model = FlatModel(model, ranks.count).train()
-        for layer in self.model.modules():
-            if isinstance(layer, FlatLayer):
-                layer.recompute, layer.regather_for_backward = plan.recompute, not settings.activation_checkpointing
+        layers = [layer for layer in self.model.modules() if isinstance(layer, FlatLayer)]
+        for above, layer in enumerate(reversed(layers)):
+            layer.recompute = plan.recompute and above >= KEPT_LAYERS
+            layer.regather_for_backward = not settings.activation_checkpointing
         self.partition = _partition(self.model, settings, ranks, plan)
         self.optimizer = Optimizer(self.partition, settings)
         # The masters were made from weights that had already been rounded.

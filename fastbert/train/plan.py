@@ -20,6 +20,8 @@ RESERVED_BYTES = 1 << 30
 USABLE_SHARE = 0.9
 # Graphs keep a pass's memory in a pool, which sizes share imperfectly, and a new size first runs outside it.
 GRAPH_PASSES = 2.5
+# The top layers never recompute: their backward comes first, and would take most of the saving back.
+KEPT_LAYERS = 2
 
 
 class Load(NamedTuple):
@@ -78,7 +80,8 @@ class Footprint:
         size, width, inner, length = plan.dtype.itemsize, self.width, self.inner, self.load.most_tokens
         tokens = plan.micro_size * length * (1.125 if plan.graphs else 1)
         if self.kernels:
-            saved = 7 * width + inner if plan.recompute else 8 * width + 2 * inner
+            recomputing = max(0, self.layers - KEPT_LAYERS) / self.layers if plan.recompute else 0
+            saved = 8 * width + 2 * inner - recomputing * (width + inner)
             layer = saved * size + self.heads * (length + 127) // 8
         else:
             # PyTorch's attention is padded, under graphs to a power of two from 128.
