@@ -196,7 +196,9 @@ class RunFolder:
 
     def prune(self) -> None:
         for folder in set(self._listed()[self.settings.keep_checkpoints :]) - {self._last_stable()}:
-            remove(folder)
+            # On some file systems even this needs room. It is tried again after the next save.
+            with contextlib.suppress(WriteError):
+                remove(folder)
 
     def last_before(self, step: int) -> Path | None:
         return next((folder for folder in self._listed() if checkpoint.step_of(folder) < step), None)

@@ -6,7 +6,6 @@ the step that it comes in. It prints each start's exit statuses. Forking needs O
 """
 
 import contextlib
-import importlib
 import itertools
 import json
 import os
@@ -126,7 +125,6 @@ def start(arguments, ranks, mishap, step):
 if __name__ == "__main__":
     uninterrupted, interrupted = json.loads(sys.argv[1])
     RunLog._draw = lambda _: None
-    importlib.import_module("fastbert.train.zero")
     for arguments in uninterrupted:
         main(arguments)
     sys.stdout.flush()

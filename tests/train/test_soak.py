@@ -40,7 +40,8 @@ def test_a_run_outlives_every_mishap(command, corpus, tmp_path, monkeypatch):
         (command("mixed", **mixed), plan(list(MISHAPS), [1, 2, 1] if ROUNDS == 1 else [1, 2, 3, 2])),
         (command("killed", **killed), plan([name for name in MISHAPS if name.startswith("kill")], [1])),
     ]
-    uninterrupted = [command("plain", **mixed), command("whole", **killed)]
+    # With --zero, DeepSpeed pays for its first start before the forks.
+    uninterrupted = [command("plain", zero=2, **mixed), command("whole", **killed)]
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     script = [sys.executable, "-m", "tests.train.forking", json.dumps([uninterrupted, runs])]
     done = subprocess.run(script, cwd=Path(__file__).parents[2], capture_output=True, text=True)
