@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NoReturn, get_origin
+from typing import IO, Any, NoReturn, get_args, get_origin
 
 from jsonargparse import ArgumentParser, set_parsing_settings
 
@@ -43,9 +43,9 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
     lists = [field for field in fields if get_origin(field.type) is list or field.metadata.get("data")]
     for field in lists:
         # With a type, jsonargparse would refuse one string in a YAML file.
-        options = {"nargs": "+", "help": field.metadata.get("help")} | (
-            {"type": int} if field.type == list[int] else {}
-        )
+        options: dict[str, Any] = {"nargs": "+", "help": field.metadata.get("help")}
+        if field.type in (list[int], list[float]):
+            (options["type"],) = get_args(field.type)
         if field.metadata.get("positional"):
             parser.add_argument(field.name, **options)
         elif field.default_factory is dataclasses.MISSING:

@@ -30,8 +30,8 @@ class Runner:
         # Q, K and V are joined once, and not in every pass.
         layers = layers_of(model.base_model)
         for depth, layer in enumerate(layers):
-            layers[depth] = FlatLayer(layer, "", ranks=1)
-            layers[depth].fix()
+            layers[depth] = flat = FlatLayer(layer, "", ranks=1)
+            flat.fix()
         self.graphs: Graphs | None = None
         if self.device.type == "cuda" and cuda_graphs:
             self.graphs = Graphs("inference", self.device, cuda_graphs == "auto", (), rounding_tolerance(dtype))

@@ -146,5 +146,6 @@ def _without_keywords(function: Any, args: Sequence[Any], keywords: dict[str, An
 def _allocation(like: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         # What torch.compile's own code calls. It skips the dispatcher, which is half of an allocation's time.
-        return torch._C._dynamo.guards._empty_strided_cuda, (tuple(like.shape), like.stride(), like.dtype)
+        allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return allocate, (tuple(like.shape), like.stride(), like.dtype)
     return partial(torch.empty, dtype=like.dtype, device=like.device), (like.shape,)

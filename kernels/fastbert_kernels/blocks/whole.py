@@ -196,16 +196,13 @@ def _forward(
     else:
         x_low, tokens = layout.select(x_low)
         x, middle_low, out_low = _take(x, layout.rows), torch.empty_like(x_low), torch.empty_like(x_low)
-    middle, *first = launch.attend(
-        x, x_low, tokens, *operands[:6], *layout.queried, *layout.attended, heads, attention_rate, first_eps,
-        first_rate, first_seed, training, narrow_out=middle_low,
-    )  # fmt: skip
+    arguments: tuple[Any, ...] = (x, x_low, tokens, *operands[:6], *layout.queried, *layout.attended, heads)
+    arguments += (attention_rate, first_eps, first_rate, first_seed, training)
+    middle, *first = launch.attend(*arguments, narrow_out=middle_low)
     first = first if training else []
     middle_low = middle if middle_low is None else middle_low
-    out, *second = launch.feed_forward(
-        middle, middle_low, *operands[6:], eps, rate, second_seed, training,
-        save="input" if form.recompute else "slope", narrow_out=out_low,
-    )  # fmt: skip
+    arguments = (middle, middle_low, *operands[6:], eps, rate, second_seed, training)
+    out, *second = launch.feed_forward(*arguments, save="input" if form.recompute else "slope", narrow_out=out_low)
     if not training:
         return out, out_low
     return out, out_low, x_low, tokens, None if form.recompute else middle_low, *second, *first, *operands

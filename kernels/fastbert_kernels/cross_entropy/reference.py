@@ -1,5 +1,7 @@
 """The masked-LM softmax in plain PyTorch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +26,7 @@ def row_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
         return chunk_losses(hidden, labels)
     chunks = zip(hidden.split(size), labels.split(size), strict=True)
     # Nothing here is random, and a CUDA graph cannot capture the saving of a generator's state.
-    options = {"use_reentrant": False, "preserve_rng_state": False}
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     return torch.cat([checkpoint(chunk_losses, *chunk, **options) for chunk in chunks])
 
 

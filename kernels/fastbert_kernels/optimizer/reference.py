@@ -36,7 +36,7 @@ def _adamw(shard: Shard, state: Sequence[Tensor], grad: Tensor, factors: Factors
     for start, end, decays in shard.runs:
         for span in _slices(start, end, grad):
             master, mean, variance = (tensor[span] for tensor in state)
-            tensors = ([master], [grad[span].float() * factors.grad_factor], [mean], [variance], [], [factors.updates])
+            tensors = [[master], [grad[span].float() * factors.grad_factor], [mean], [variance], [], [factors.updates]]
             decay = hyper.weight_decay * decays
             torch._fused_adamw_(*tensors, lr=factors.lr, weight_decay=decay, found_inf=skip, **options)  # type: ignore[call-overload]
             shard.weights[span] = master
