@@ -167,7 +167,7 @@ class KernelChecks:
         }
 
     def verdict(self, check: Callable[[], Errors]) -> Verdict:
-        """A kernel may have three times PyTorch's error. One that raises fails, unless the memory ran out."""
+        """A check that raises has failed, unless the memory ran out."""
         try:
             with apart_from_the_run(self.device):
                 errors = check()
@@ -175,11 +175,14 @@ class KernelChecks:
             raise
         except Exception as error:
             return Verdict(False, first_line(error))
-        # The floor covers results that PyTorch happens to round well. It also uses TF32 in fewer places than Triton.
-        floor = 5e-3 if self.dtype == torch.float32 and dot_precision(self.dtype) == "tf32" else 1e-5
         worst, pytorchs = torch.tensor(errors).amax(0).tolist()
-        passed = all(ours <= max(3 * theirs, floor) for ours, theirs in errors)
-        return Verdict(passed, f"relative error {worst:.1e}" + (f", PyTorch's {pytorchs:.1e}" if pytorchs else ""))
+        detail = f"relative error {worst:.1e}" + (f", PyTorch's {pytorchs:.1e}" if pytorchs else "")
+        return Verdict(self.within_bounds(errors), detail)
+
+    def within_bounds(self, errors: Errors) -> bool:
+        """The floor covers results that PyTorch happens to round well. It also uses TF32 less than Triton does."""
+        floor = 5e-3 if self.dtype == torch.float32 and dot_precision(self.dtype) == "tf32" else 1e-5
+        return all(ours <= max(3 * theirs, floor) for ours, theirs in errors)
 
     def attention(self, rows: Sequence[int] | None = None) -> Errors:
         """With `rows`, only that many queries of each sequence, as in a last layer."""

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastbert.doctor import KernelChecks, Sizes, apart_from_the_run, measures_itself, sequences_of, updating_cache
+from fastbert.doctor import (
+    Errors,
+    KernelChecks,
+    Sizes,
+    apart_from_the_run,
+    measures_itself,
+    sequences_of,
+    updating_cache,
+)
 from fastbert_kernels import EncoderLayer, Sequences, dropout, tuning
 from fastbert_kernels.backend import backend_for, ceil_div
 from fastbert_kernels.linear.launch import gelu_linear_backward, linear_gelu
@@ -121,24 +129,27 @@ class Tuner:
         trial, others = self._gelu() if gelu else self._attention(), self.choices()
         expected: list[Tensor] = []
 
-        def fault() -> str | None:
-            passed, detail = self.checks.verdict(check)
-            if not passed:
-                return f"failed: {detail}"
+        def both_checks() -> Errors:
+            errors = check()
+            if not self.checks.within_bounds(errors):
+                return errors
             found = trial.results()
             expected[:] = expected or found
-            return None if _agree(found, expected) else "failed: its results differ at full size"
+            if not _agree(found, expected):
+                raise ArithmeticError("its results differ at full size")
+            return errors
 
         def under(name: str, work: Callable[[], Any]) -> Any:
             with tuning.pinned(others | {problem.op: name}):
                 return work()
 
-        faults = {name: under(name, fault) for name in tuning.offered(problem, self.device)}
-        right, work = [name for name in faults if not faults[name]], trial.forward
+        judge = partial(self.checks.verdict, both_checks)
+        verdicts = {name: under(name, judge) for name in tuning.offered(problem, self.device)}
+        right, work = [name for name in verdicts if verdicts[name].passed], trial.forward
         if right and problem.op.endswith("backward"):
             work = partial(trial.backward, *trial.forward())
         seconds = device_seconds({name: partial(under, name, work) for name in right})
-        return {name: faults[name] or seconds[name] for name in faults}
+        return {name: seconds.get(name, f"failed: {verdict.detail}") for name, verdict in verdicts.items()}
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)

@@ -98,6 +98,7 @@ Candidate = Tile | Cublas | Fused | Backward
 
 # Each candidate stands with the compute capabilities that it is offered on, where it compiles with no spills.
 # Those for ANY card fit the 99 KB of shared memory of consumer cards. A card's first is its default.
+# A cap of 255 is no cap: left to itself, ptxas may spill to stay within 128 registers.
 ANY = ()
 GELU: dict[int, list[tuple[Candidate, tuple[int, ...]]]] = {
     # By bytes an element.
@@ -108,7 +109,6 @@ GELU: dict[int, list[tuple[Candidate, tuple[int, ...]]]] = {
         (Fused(Tile(128, 128, 4, 3, 255), 64, 2, descriptors=True), (90, 100)),
         (Fused(Tile(64, 128, 4, 4, 168), 32, 3, descriptors=True), (90, 100)),
         (Fused(Tile(128, 128, 8, 3, 255), 64, 1), ANY),
-        (Fused(Tile(128, 128, 4, 3, 255), 32, 2), (80, 89)),
     ],
     4: [(Cublas(Tile(8, 256, 4)), ANY), (Fused(Tile(64, 64, 8, 2, 128), 16, 2), ANY)],
 }
@@ -134,14 +134,13 @@ ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]
         (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), ANY),
         (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 89, 90)),
         (Backward(Tile(32, 128, 8, 3, 255)), (90,)),
-        (Backward(Tile(16, 128, 8, 2, 255)), (80, 89)),
     ],
     (2, 128): [
         (Backward(Tile(32, 64, 8, 2), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2, 255)), (90,)),
         (Backward(None, Tile(64, 32, 4, 2), Tile(16, 64, 4, 2, 255)), ANY),
     ],
-    (4, 64): [(Backward(Tile(16, 32, 8), Tile(32, 32, 8), Tile(16, 32, 8)), ANY)],
-    (4, 128): [(Backward(None, Tile(16, 32, 8, 2, 255), Tile(16, 32, 8)), ANY)],
+    (4, 64): [(Backward(Tile(16, 32, 8, 1, 255), Tile(32, 32, 8), Tile(16, 32, 8, 1, 255)), ANY)],
+    (4, 128): [(Backward(None, Tile(16, 32, 8, 2, 255), Tile(16, 32, 8, 1, 255)), ANY)],
 }
 
 _pinned: Mapping[str, str] | None = None

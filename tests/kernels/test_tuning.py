@@ -87,7 +87,11 @@ def does_not_compile(out, count):
     raise RuntimeError("out of resource: shared memory")
 
 
-@pytest.mark.parametrize("fault", [wrong_tile, wrong_at_full_size, does_not_compile])
+def raises_at_full_size(out, count):
+    assert count != TOKENS
+
+
+@pytest.mark.parametrize("fault", [wrong_tile, wrong_at_full_size, does_not_compile, raises_at_full_size])
 def test_a_faster_candidate_that_is_wrong_loses(timed, monkeypatch, fault):
     matmul = launch._matmul
 
@@ -224,12 +228,12 @@ def test_the_command_with_no_gpu(capsys):
 @pytest.mark.gpu
 def test_the_command(restart, monkeypatch, tmp_path, capsys):
     for table in (tuning.ATTENTION_FORWARD, tuning.ATTENTION_BACKWARD):
-        monkeypatch.setitem(
-            table, (2, 64), table[2, 64][-1:] if table is tuning.ATTENTION_BACKWARD else table[2, 64][:2]
-        )
+        monkeypatch.setitem(table, (2, 64), [entry for entry in table[2, 64] if entry[1] == tuning.ANY])
     monkeypatch.setitem(tuning.GELU, 2, tuning.GELU[2][:3:2])
     for name, value in {"ROUNDS": 1, "REPEATS": 1, "FILLING_TOKENS": 1}.items():
         monkeypatch.setattr(tune, name, value)
+    # The null GPU cannot run it.
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
     CONFIG.save_pretrained(tmp_path)
     command = ["tune", "--model", str(tmp_path), "--seq_len", "16", "--batch_size", "2"]
     main(command)
