@@ -9,7 +9,7 @@ from fastbert.errors import InputError
 
 HEADER_WITHIN_ROWS = 20
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-NO_VALUE = re.compile(r"|-+|\?|na|n/a|nan|null|none|#.*", re.IGNORECASE)
+NO_VALUE = re.compile(r"|-+|\?|na|n/a|nan|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
 USUAL_NAME = re.compile(
     "(text|sentence|question|label|tweet|review|comment|message|title|body|content|document|utterance|query|passage"
     "|context|premise|hypothesis|description|answer|target|class|category|sentiment|intent|rating|score|tag|id|idx|index"
@@ -79,7 +79,8 @@ def _is_header(top: list[str], below: list[list[str]], names: Names) -> bool | N
         if recurs or NUMBER.fullmatch(cell) or NO_VALUE.fullmatch(cell):
             continue
         named += is_name
-        over_numbers = len(values) > 1 - is_name and all(map(NUMBER.fullmatch, values))
+        numbers = sum(bool(NUMBER.fullmatch(value)) for value in values)
+        over_numbers = numbers >= (1 if is_name else 2) and numbers > 0.9 * len(values)
         # Where no value stands alone, one that is new is unlikely to be of their kind.
         over_classes = len(values) >= 20 and min(Counter(values).values()) > 1
         # A name such as "text" is no class if its column does not hold classes.
@@ -93,7 +94,7 @@ def _is_header(top: list[str], below: list[list[str]], names: Names) -> bool | N
     return True if unlike else None
 
 
-def find_header(path: Path, rows: list[list[str]], names: Names, header: bool | None) -> int | None:
+def find_header(path: Path, rows: list[list[str]], names: Names, header: bool | None, labelled: bool) -> int | None:
     """Which of the first rows, empty ones included, holds the names. Any above it are titles."""
     filled = [number for number, cells in enumerate(rows) if any(cells)]
     if header is False or not filled:
@@ -121,5 +122,10 @@ def find_header(path: Path, rows: list[list[str]], names: Names, header: bool | 
     if verdict is None:
         raise InputError(
             f"{path}: {str(rows[top])[:100]} may be column names or data: give --header true or --header false"
+        )
+    # Among labelled rows a title is left out like any row with no label. Elsewhere it would shift every answer.
+    if not verdict and not labelled and top > filled[0]:
+        raise InputError(
+            f"{path}: {str(rows[filled[0]])[:100]} may be a title or data: delete it, or give --header false to keep it"
         )
     return top if verdict else None

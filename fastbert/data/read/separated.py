@@ -16,6 +16,7 @@ MARKS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma"}
 # Punctuation, as opposed to a delimiter: before a space, inside a number, or between words of an unspaced script.
 PUNCTUATION = re.compile(r"[,;|] |(?<=\d),(?=\d{3}(?!\d))|(?<=[\u0e00-\uffff])[,;](?=[\u0e00-\uffff])")
 DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
+CODE_FENCE = re.compile(r"```\w*\s*")  # Around a table that was pasted from Markdown.
 # The csv module needs a delimiter even for one column. No text holds this noncharacter.
 NO_DELIMITER = "\U0010ffff"
 
@@ -183,5 +184,7 @@ def read_cells(
             raise InputError(
                 f"{path}, line {number}: its quotes do not pair up: mend them, or give --quoted false if they are text"
             )
+        if delimiter and CODE_FENCE.fullmatch(taken[0]):
+            continue
         blank = not taken[0].strip() and len(cells) < 2
         yield Cells(number, [] if blank else [cell.strip() for cell in cells])

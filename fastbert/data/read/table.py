@@ -225,7 +225,7 @@ def _read_delimited(source: Source, path: Path, settings: TableSettings, names: 
 
     rest = _without_runs_of_blanks(read_cells(path, settings, names, 1 + labelled, note))
     sample = take_sample(rest, lambda row: _size(row.cells))
-    header = find_header(path, [row.cells for row in sample], names, settings.header)
+    header = find_header(path, [row.cells for row in sample], names, settings.header, labelled)
     start = 0 if header is None else header + 1
     columns = sample[header].cells if header is not None else [""] * usual_width([c for _, c in sample if any(c)])
     require(len(columns) <= MOST_COLUMNS, f"{path} has over {MOST_COLUMNS:,} columns")
