@@ -1,14 +1,14 @@
 """Finds the text for a corpus, works out each file's format, and reads it as paragraphs."""
 
+import html
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from fastbert.data.read import lines
 from fastbert.data.read.files import extension, is_compressed, open_text, read_lines
-from fastbert.data.read.lines import BREAK
 from fastbert.data.read.sources import Source, find_files, named_paths
 from fastbert.data.read.structured import is_json_lines
 from fastbert.data.read.table import ARROW, PARQUET, read_column
@@ -20,13 +20,17 @@ HEAD_CHARACTERS = 1 << 16
 ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar", ".xlsx", ".xls", ".ods", ".docx"}
 EXTENSIONS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 FILE_NAME = re.compile(r"[!-~]{1,4096}|.{0,4096}(\*|/|\.[a-z][a-z0-9]{1,6})")
-LINE_READERS = {
-    "text": lines.read_text,
-    "wrapped": lines.read_wrapped,
-    "gutenberg": lines.read_gutenberg,
-    "wikiextractor": lines.read_wikiextractor,
-    "wikitext": lines.read_wikitext,
-}
+BREAK = ""  # Among paragraphs, where a document ends.
+LONGEST_PARAGRAPH_IN_LINES = 1000
+
+SENTENCE_END = r"""(?:[.!?]["'”’)\]]*(?=\s|$)|[。！？][”’」』）]*)"""
+INNER_SENTENCE_END = re.compile(SENTENCE_END + r"\s*\w")
+FINAL_SENTENCE_END = re.compile(SENTENCE_END + "$")
+WIKIEXTRACTOR_TAG = re.compile(r"<doc(?: [^\n]*)?>|</doc>", re.IGNORECASE)
+LINE_BREAK_TAG = re.compile(r"<br\s*/?>")
+WIKITEXT_HEADING = re.compile(r"((?:= )+)(.*?[^=])(?: =)+")
+WIKITEXT_JOINER = re.compile(r" @([-,.])@ ")
+GUTENBERG_MARK = re.compile(r"\*\*\* ?(START|END) OF TH\w+ PROJECT GUTENBERG", re.IGNORECASE)
 
 # The sentence splitter and the tokenizer both slow down and swell on very long strings.
 LONGEST_PIECE = 10_000
@@ -97,18 +101,18 @@ def file_format(path: Path, settings: ReadSettings) -> Format:
 
 
 def format_of_content(head: list[str]) -> Format:
-    first, *others = filter(None, lines.read_text(head))
+    first, *others = filter(None, read_text(head))
     if re.match(r'\{\s*"[^"]*"\s*:', first):
         return "jsonl"
-    if lines.WIKIEXTRACTOR_TAG.fullmatch(first) or "</doc>" in others:
+    if WIKIEXTRACTOR_TAG.fullmatch(first) or "</doc>" in others:
         return "wikiextractor"
-    if any(line.startswith(" = ") and lines.WIKITEXT_HEADING.fullmatch(line.strip()) for line in head):
+    if any(line.startswith(" = ") and WIKITEXT_HEADING.fullmatch(line.strip()) for line in head):
         return "wikitext"
-    if lines.WIKITEXT_HEADING.fullmatch(first):
+    if WIKITEXT_HEADING.fullmatch(first):
         return "wikitext"
-    if any((mark := lines.GUTENBERG_MARK.match(line)) and mark[1].upper() == "START" for line in head):
+    if any((mark := GUTENBERG_MARK.match(line)) and mark[1].upper() == "START" for line in head):
         return "gutenberg"
-    return "wrapped" if lines.looks_wrapped(head) else "text"
+    return "wrapped" if looks_wrapped(head) else "text"
 
 
 def cut_long(paragraphs: Iterable[str]) -> Iterator[str]:
@@ -122,7 +126,7 @@ def cut_long(paragraphs: Iterable[str]) -> Iterator[str]:
 def paragraphs_of_rows(texts: Iterable[str]) -> Iterator[str]:
     for text in texts:
         row = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        read = lines.read_wrapped if lines.looks_wrapped(row[:100]) else lines.read_text
+        read = read_wrapped if looks_wrapped(row[:100]) else read_text
         yield from filter(None, read(row))
         yield BREAK
 
@@ -139,3 +143,78 @@ def regroup(paragraphs: Iterator[str], documents: str | int) -> Iterator[str]:
         if isinstance(size, int) and number % size == 0:
             yield BREAK
         yield paragraph
+
+
+def read_text(lines: Iterable[str]) -> Iterator[str]:
+    return map(str.strip, lines)
+
+
+def read_wrapped(lines: Iterable[str]) -> Iterator[str]:
+    """Here a blank line ends a paragraph, not a document."""
+    paragraph: list[str] = []
+    for line in read_text(lines):
+        if line:
+            paragraph.append(line)
+        if paragraph and (not line or len(paragraph) == LONGEST_PARAGRAPH_IN_LINES):
+            yield " ".join(paragraph)
+            paragraph = []
+    yield " ".join(paragraph)
+
+
+def read_gutenberg(lines: Iterable[str]) -> Iterator[str]:
+    """The wrapped text between the START and END marks: the rest is the same licence in every book."""
+    inside = False
+
+    def in_book(line: str) -> bool:
+        nonlocal inside
+        if mark := GUTENBERG_MARK.match(line):
+            inside = mark[1].upper() == "START"
+        return inside and not mark
+
+    for is_book, section in groupby(lines, in_book):
+        yield from read_wrapped(section) if is_book else [BREAK]
+
+
+def read_wikiextractor(lines: Iterable[str]) -> Iterator[str]:
+    for line in filter(None, read_text(lines)):
+        if WIKIEXTRACTOR_TAG.fullmatch(line):
+            yield BREAK
+        elif paragraph := LINE_BREAK_TAG.sub(" ", html.unescape(line)).strip():
+            yield paragraph
+
+
+def read_wikitext(lines: Iterable[str]) -> Iterator[str]:
+    after_blank = True
+    for line in read_text(lines):
+        # Legends of tables look like titles too, but follow text directly.
+        heading = WIKITEXT_HEADING.fullmatch(line)
+        if heading and heading[1] == "= " and after_blank:
+            yield BREAK
+        if line:
+            yield WIKITEXT_JOINER.sub(r"\1", heading[2] if heading else line)
+        after_blank = not line
+
+
+def looks_wrapped(lines: list[str]) -> bool:
+    """Whether lines end at a margin, wherever the sentences do. Widths are in bytes, to suit Chinese too."""
+    stripped = [line.rstrip() for line in lines]
+    prose = [line for line, following in pairwise(stripped) if following and len(line.encode()) >= 40]
+    if len(prose) < 5:
+        return False
+    widths = sorted(len(line.encode()) for line in prose)
+    margin = widths[len(widths) * 9 // 10]
+    at_margin = sum(width >= 0.75 * margin for width in widths)
+    if margin > 200 or at_margin < 0.6 * len(prose):
+        return False
+    ending = sum(bool(FINAL_SENTENCE_END.search(line)) for line in prose)
+    running_on = sum(bool(INNER_SENTENCE_END.search(line)) for line in prose)
+    return ending < 0.4 * len(prose) and running_on > 0.1 * len(prose)
+
+
+LINE_READERS = {
+    "text": read_text,
+    "wrapped": read_wrapped,
+    "gutenberg": read_gutenberg,
+    "wikiextractor": read_wikiextractor,
+    "wikitext": read_wikitext,
+}

@@ -36,7 +36,17 @@ def _reader(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[list
 def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str], list[str] | None]]:
     """For each row: its line's number, its lines, and its cells, or None if its quotes are broken."""
     taken: list[str] = []
-    rows = _reader((taken.append(line) or line for line in lines), delimiter, quoted)  # type: ignore[func-returns-value]
+
+    def tap() -> Iterator[str]:
+        size = 0
+        for line in lines:
+            size = size + len(line) if taken else 0
+            if size > 2 * LONGEST_LINE:
+                return  # To the reader, a row without end is a quote that never closes.
+            taken.append(line)
+            yield line
+
+    rows = _reader(tap(), delimiter, quoted)
     number = 1
     while True:
         try:

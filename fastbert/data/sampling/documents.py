@@ -1,7 +1,6 @@
-"""The documents of a split, and the spans of them that make up a row."""
+"""The documents of a split, less those that would leak between the splits of several corpora."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,19 +11,6 @@ from fastbert.data.settings import Split
 
 BLOCK_DOCUMENTS = 1 << 18
 OPENING_TOKENS = 8
-
-
-@dataclass
-class Spans:
-    """A row is [CLS], then each of its spans of the corpus followed by [SEP]. Spans are in row order."""
-
-    counts: np.ndarray  # [rows]
-    starts: np.ndarray  # [spans]
-    lengths: np.ndarray  # [spans]
-    is_random: np.ndarray | None = None  # [rows], for pairs
-
-    def row_lengths(self) -> np.ndarray:
-        return np.diff(cumulative(self.lengths + 1)[cumulative(self.counts)]) + 1
 
 
 class Documents:
@@ -101,19 +87,3 @@ def split_documents(corpora: Sequence[Corpus], split: Split) -> list[Documents]:
                 copies.update(documents.copies_of(Documents(other, "train" if split == "heldout" else "heldout")))
         found.append(Documents(corpus, split, sorted(copies)))
     return found
-
-
-class Slots:
-    """Numbers the slots of all documents, given how many a document of each group has."""
-
-    def __init__(self, documents: Documents, per_document: np.ndarray) -> None:
-        self.first_documents = documents.cu_group_sizes
-        self.per_document = per_document
-        self.cu_slots = cumulative(per_document * documents.group_sizes)
-        self.count = int(self.cu_slots[-1])
-
-    def locate(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each slot's document, its index there, and how many slots that document has."""
-        groups = np.searchsorted(self.cu_slots, slots, side="right") - 1
-        documents, indices = np.divmod(slots - self.cu_slots[groups], self.per_document[groups])
-        return self.first_documents[groups] + documents, indices, self.per_document[groups]

@@ -7,11 +7,10 @@ import numpy as np
 
 from fastbert.data.corpus.stored import Corpus
 from fastbert.data.ragged import cumulative, ranges
-from fastbert.data.sampling.documents import Spans, split_documents
-from fastbert.data.sampling.full_rows import FullRows
+from fastbert.data.sampling.cutting import FullRows, Pairs, Spans
+from fastbert.data.sampling.documents import split_documents
 from fastbert.data.sampling.hashing import draw, shuffle
 from fastbert.data.sampling.masking import Masker
-from fastbert.data.sampling.pairs import Pairs
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.data.tokenizer import marks_segments, tokenizer_difference
 from fastbert.errors import require

@@ -1,26 +1,88 @@
-"""Cuts documents into the sentence pairs of next-sentence prediction.
+"""Cuts a split's documents into rows: pairs of segments, or full rows."""
 
-Each document is cut into chunks of about a row, and each chunk is one example: A, and then either the rest of the
-chunk or as much text from another document. Equal lengths keep a row's length from giving its label away.
-"""
+from dataclasses import dataclass
 
 import numpy as np
 
-from fastbert.data.sampling.documents import Documents, Slots, Spans
+from fastbert.data.ragged import cumulative, ranges
+from fastbert.data.sampling.documents import Documents
 from fastbert.data.sampling.hashing import draw, draws
 from fastbert.errors import require
 
 SHORTER_ONE_IN = 10
 LEAST_ROOM = 16  # Enough for a whole word on each side.
-SPECIAL_TOKENS_A_ROW = 3
+
+
+@dataclass
+class Spans:
+    """A row is [CLS], then each of its spans of the corpus followed by [SEP]. Spans are in row order."""
+
+    counts: np.ndarray  # [rows]
+    starts: np.ndarray  # [spans]
+    lengths: np.ndarray  # [spans]
+    is_random: np.ndarray | None = None  # [rows], for pairs
+
+    def row_lengths(self) -> np.ndarray:
+        return np.diff(cumulative(self.lengths + 1)[cumulative(self.counts)]) + 1
+
+
+class Slots:
+    """Numbers the slots (chunks, or tokens) of all documents, given how many a document of each group has."""
+
+    def __init__(self, documents: Documents, per_document: np.ndarray) -> None:
+        self.first_documents = documents.cu_group_sizes
+        self.per_document = per_document
+        self.cu_slots = cumulative(per_document * documents.group_sizes)
+        self.count = int(self.cu_slots[-1])
+
+    def locate(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each slot's document, its index there, and how many slots that document has."""
+        groups = np.searchsorted(self.cu_slots, slots, side="right") - 1
+        documents, indices = np.divmod(slots - self.cu_slots[groups], self.per_document[groups])
+        return self.first_documents[groups] + documents, indices, self.per_document[groups]
+
+
+class FullRows:
+    """For masked LM alone. The documents, each followed by [SEP], form a ring that each epoch cuts anew."""
+
+    def __init__(self, documents: Documents, seq_len: int) -> None:
+        self.documents = documents
+        self.ring = Slots(documents, documents.group_lengths + 1)
+        self.room = seq_len - 2  # [CLS] and the last [SEP].
+        self.size = -(-self.ring.count // self.room)
+
+    def spans(self, slots: np.ndarray, epoch_keys: np.ndarray, keys: np.ndarray) -> Spans:
+        origins = draws(epoch_keys, 1)[0] % self.ring.count
+        # The last row may be one position long, and that must not be a [SEP].
+        origins += self.ring.locate(origins)[1] == 0
+        firsts = origins + slots * self.room
+        lasts = np.minimum(firsts + self.room, origins + self.ring.count) - 1
+        laps, positions = np.divmod([firsts, lasts], self.ring.count)
+        documents, indices, _ = self.ring.locate(positions)
+        documents += laps * self.documents.count
+
+        counts = documents[1] - documents[0] + 1
+        starts, ends = self.documents.extents(ranges(documents[0], counts) % self.documents.count)
+        cu_counts = cumulative(counts)
+        first_spans, last_spans = cu_counts[:-1], cu_counts[1:] - 1
+        ends[last_spans] = np.minimum(ends[last_spans], starts[last_spans] + indices[1] + 1)
+        starts[first_spans] += indices[0]
+        has_text = ends > starts
+        return Spans(counts - ~has_text[first_spans], starts[has_text], (ends - starts)[has_text])
 
 
 class Pairs:
+    """For next-sentence prediction. Each document is cut into chunks of about a row, and each chunk is one example.
+
+    That is A, and then either the rest of the chunk or as much text from another document. Equal lengths keep a row's
+    length from giving its label away.
+    """
+
     def __init__(self, documents: Documents, seq_len: int) -> None:
         self.documents, self.corpus = documents, documents.corpus
         manifest = self.corpus.manifest
         require(not manifest.pairing_fault(), f"{self.corpus.path}: {manifest.pairing_fault()}")
-        self.room = seq_len - SPECIAL_TOKENS_A_ROW
+        self.room = seq_len - 3  # [CLS] and two of [SEP].
         # As in the paper's code, a chunk overshoots its row by part of a sentence, so that trimming leaves it full.
         stride = self.room + min(manifest.tokens // manifest.sentences // 2, self.room // 6)
         lengths = documents.group_lengths
