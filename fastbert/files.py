@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 
 from fastbert.errors import InputError, first_line
 
-DRAFT = ".draft"
 DRAFT_NAME = re.compile(r"\..*\.[0-9a-f]{16}\.draft", re.DOTALL)
 
 
@@ -67,7 +66,7 @@ def write_json(path: Path, value: Any) -> None:
         stream.write(f"{json.dumps(value, indent=1)}\n".encode())
 
 
-def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
+def write_folder(folder: Path, fill: Callable[[Path], object]) -> None:
     """`fill` is given an empty folder, which then takes the place of `folder`."""
     with _draft_of(folder) as draft, _draft_of(folder) as replaced:
         draft.mkdir(parents=True)
@@ -90,7 +89,7 @@ def remove(folder: Path) -> None:
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     """A hidden name beside `path` that nobody else has. Whatever is left under it is deleted."""
-    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}{DRAFT}")
+    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}.draft")
     try:
         yield draft
     except Exception as error:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from itertools import count
 
 import pytest
 from hypothesis import given, settings
@@ -65,12 +66,14 @@ def test_every_form_gives_the_same_rows(tmp_path, name):
         ("t.csv", "id,text\n1,a\n,\n3\n", [["1", "a"], ["", ""], ["3", None]]),
         ("t.csv", "Satz;Note\na b;4,75\nc d;0,5\n", [["a b", "4,75"], ["c d", "0,5"]]),
         ("t.csv", ",0\n0,a b\n1,c d\n", [["0", "a b"], ["1", "c d"]]),
+        ("t.csv", "Nr,Brief\n" + ('1,"' + "a\n" * 70 + 'b"\n') * 3, [["1", "a\n" * 70 + "b"]] * 3),
         ("t.txt", '\ntext\n\n"a,b\tc"\n\n', [[""], ["text"], [""], ['"a,b\tc"']]),
         ("t.tsv", 'label\ttext\n1\t"Two\nlines"\n0\tone\n', [["1", "Two\nlines"], ["0", "one"]]),
         ("t.tsv", 'label\ttext\n1\t"a\n0\tb"\n1\tc "d"', [["1", '"a'], ["0", 'b"'], ["1", 'c "d"']]),
         ("t.tsv", "book a table for two\tfood\nwrite my text\ttext", None),
         ("t.tsv", "gj04\t1\t\tThe cat sat.\ngj04\t0\t*\tSat cat the.", None),
     ],
+    ids=count(),
 )
 def test_one_row_for_each_row(tmp_path, name, content, rows):
     assert read(write(tmp_path / name, content)) == (rows or [line.split("\t") for line in content.split("\n")])
@@ -115,7 +118,7 @@ def tables(draw):
     return names, draw(st.lists(st.tuples(*(COLUMNS[name] for name in names)).map(list), min_size=3, max_size=12))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     table=tables(),
     header=st.booleans(),

@@ -62,11 +62,13 @@ def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple
 
 def _sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
     """The rows that are not empty, under the quoting that makes them the more even."""
-    readings = [
+    quoted, bare = (
         [cells or [] for _, _, cells in _parse(lines, delimiter, quoted) if cells is None or any(map(str.strip, cells))]
         for quoted in (True, False)
-    ]
-    return max(readings, key=lambda rows: _evenness(rows) if all(rows[:-1]) and any(rows) else _evenness(rows) / 2)
+    )
+    if quoted and not quoted[-1]:
+        quoted.pop()  # The sample may end inside a cell.
+    return max(quoted, bare, key=_evenness)
 
 
 def _evenness(rows: list[list[str]]) -> float:

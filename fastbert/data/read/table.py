@@ -182,8 +182,9 @@ def _read_file(source: Source, path: Path, kind: str, settings: TableSettings, n
     require(kind not in (".xlsx", ".xls", ".ods"), f"{path} is a workbook: save it as CSV")
     if kind not in RECORD_FORMATS:
         return _read_delimited(source, path, settings, names, labelled)
+    label_names: dict[str, list[str]] = {}
     if kind in JSON:
-        records, label_names = json_records(path, settings.encoding), {}
+        records = json_records(path, settings.encoding)
     else:
         read, label_names = arrow_records(path, kind in PARQUET, lambda name: True)
         records = read()
