@@ -21,6 +21,7 @@ from fastbert.train.ranks import Ranks
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
+Outputs = Sequence[tuple[np.ndarray, Tensor]]
 AHEAD = 3
 
 
@@ -45,7 +46,7 @@ class ScoringData(BatchSource, Protocol):
 
     def outputs(self, model: Any, batch: Batch) -> Tensor: ...
 
-    def metrics(self, outputs: Sequence[tuple[np.ndarray, Tensor]]) -> dict[str, float]:
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
         """From each batch's example numbers and outputs. Every example is there once, in no set order."""
 
 
@@ -93,6 +94,12 @@ def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Generator[Made
 def score(
     apply: Callable[[BatchFunction, Batch], Tensor], data: ScoringData, ranks: Ranks, micro_size: int
 ) -> dict[str, float]:
+    return data.metrics(all_outputs(apply, data, ranks, micro_size))
+
+
+def all_outputs(
+    apply: Callable[[BatchFunction, Batch], Tensor], data: ScoringData, ranks: Ranks, micro_size: int
+) -> Outputs:
     """Runs the model over each example once, however many ranks share the work.
 
     `apply(function, batch)` stands for `function(model, batch)`, and takes a batch on the host.
@@ -106,4 +113,4 @@ def score(
             output = apply(data.outputs, share.batches[0])
             if len(share.numbers[0]):
                 outputs.append((share.numbers[0], output.cpu()))
-    return data.metrics([output for found in ranks.gather(outputs) for output in found])
+    return [output for found in ranks.gather(outputs) for output in found]

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import math
 import signal
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from fastbert.errors import InputError, require
 from fastbert.train import checkpoint, record
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import ScoringData, Share, TrainingData, ahead, make_share, score
+from fastbert.train.feed import Outputs, ScoringData, Share, TrainingData, ahead, all_outputs, make_share
 from fastbert.train.folder import RunFolder
 from fastbert.train.logs import Meter, RunLog
 from fastbert.train.plan import Load
@@ -36,11 +37,14 @@ class Job:
     """A transformers BERT in fp32 on the host. Parameters that no loss reaches should be frozen."""
     tokenizer: Any
     training: TrainingData
-    heldout: ScoringData
+    heldout: ScoringData | None
+    """With none, nothing is scored, and the weights are tried on `training`, which must be ScoringData too."""
     steps: int
     seq_len: int
     contents: dict[str, Any]
     """For each setting that is a path, a fingerprint of what it holds."""
+    review: Callable[[Outputs, Path], dict[str, Any]] | None = None
+    """Describes the final model in the run's folder, from its held-out outputs. Returns what the results gain."""
 
     def load(self, batch_size: int) -> Load:
         """From the first step's examples, so that it is the same on every start."""
@@ -105,6 +109,7 @@ class Loop:
         self.meter = Meter(job.model.config, ranks, ranks.dtype(settings.precision).itemsize == 2)
         self.unread: _Report | None = None
         self.scores: dict[str, float] = {}
+        self.outputs: Outputs = ()
         self.stopping = False
         self.stuck = False
         """Whether the latest steps were skipped, for a reason that a lower loss scale cannot cure."""
@@ -138,6 +143,8 @@ class Loop:
         def fill(folder: Any) -> None:
             checkpoint.save_model(folder, model, job.tokenizer)
 
+        if review := job.review:
+            self.scores |= self.ranks.on_leader(lambda: review(self.outputs, self.folder.path))
         self.ranks.on_leader(lambda: self.folder.publish(fill, self.scores))
         return self.scores
 
@@ -225,8 +232,11 @@ class Loop:
         raise InputError(f"training diverged, so no model was written: {cause}. {kept}. {advice}")
 
     def _evaluate(self) -> None:
+        if not (heldout := self.job.heldout):
+            return
         with self.meter.paused():
-            self.scores = score(self.engine.apply, self.job.heldout, self.ranks, self.engine.plan.micro_size)
+            self.outputs = all_outputs(self.engine.apply, heldout, self.ranks, self.engine.plan.micro_size)
+            self.scores = heldout.metrics(self.outputs)
             if not all(map(math.isfinite, self.scores.values())):
                 self._diverged(f"the held-out scores after step {self.step} are not finite")
             if self.log:
@@ -237,8 +247,9 @@ class Loop:
         job, ranks, model = self.job, self.ranks, self.engine.export()
         if not ranks.on_leader(lambda: all(weight.isfinite().all() for weight in model.parameters())):
             self._diverged(f"the weights after step {self.step} are not finite")
-        count = min(job.heldout.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * ranks.count)
-        outputs = self.engine.apply(job.heldout.outputs, make_share(job.heldout, np.arange(count), ranks, 1).batches[0])
+        trial: Any = job.heldout or job.training
+        count = min(trial.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * ranks.count)
+        outputs = self.engine.apply(trial.outputs, make_share(trial, np.arange(count), ranks, 1).batches[0])
         if not all(ranks.gather(bool(outputs.isfinite().all()))):
             self._diverged(f"the model's outputs after step {self.step} are not finite")
         if ranks.leader:
@@ -269,7 +280,7 @@ def train(job: Job, settings: TrainSettings, ranks: Ranks) -> dict[str, float]:
     folder = RunFolder(settings, job.contents, job.steps)
     with named_failures(), contextlib.ExitStack() as cleanup:
         ranks.on_leader(lambda: folder.claim(cleanup, ranks.launched))
-        if results := ranks.on_leader(folder.finished):
+        if (results := ranks.on_leader(folder.finished)) is not None:
             log.info("%s is already finished", folder.path)
             return results
         return Loop(job, ranks, folder, cleanup).run()
