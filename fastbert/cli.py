@@ -116,6 +116,8 @@ def main(
     with _streams(program):
         try:
             dispatch(sys.argv[1:] if arguments is None else arguments, program, commands, find)
+            with contextlib.suppress(BrokenPipeError):
+                sys.stdout.flush()
         except BrokenPipeError:
             # A command whose work is done does not let this through.
             sys.exit(128 + signal.SIGPIPE)

@@ -3,6 +3,7 @@
 import json
 import logging
 import pickle
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,14 +24,8 @@ ENCODER_FILES = [
     f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 ]
 # The encoder's settings that are followed here, or that change no vector.
-HARMLESS = {
-    "max_seq_length",
-    "do_lower_case",
-    "transformer_task",
-    "modality_config",
-    "module_output_name",
-    "unpad_inputs",
-}
+HARMLESS = re.compile("max_seq_length|do_lower_case|transformer_task|modality_config|module_output_name|unpad_inputs")
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError, pickle.PickleError)
 log = logging.getLogger(__name__)
 
 
@@ -59,15 +54,7 @@ def read_sentence_model(name: str, with_modules: bool) -> SentenceModel:
         load_config(name)  # It has the message for a wrong name.
     try:
         return _Folder(name).read(with_modules)
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        SafetensorError,
-        pickle.PickleError,
-    ) as error:
+    except DAMAGE as error:
         raise InputError(f"--model {name}: its sentence-transformers files are damaged: {first_line(error)}") from error
 
 
@@ -104,10 +91,7 @@ class _Folder:
     def read(self, with_modules: bool) -> SentenceModel:
         if not (modules := self.settings("", "modules.json", usually_absent=True)):
             return SentenceModel(self.name)
-        kinds = [
-            m["type"].rpartition(".")[2] if m["type"].startswith("sentence_transformers.") else m["type"]
-            for m in modules
-        ]
+        kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", module["type"]) for module in modules]
         root = modules[0]["path"]
         encoder = next((found for file in ENCODER_FILES if (found := self.settings(root, file))), {})
         model = SentenceModel(str(Path(self.name, root)) if root else self.name, encoder.get("max_seq_length"))
@@ -115,7 +99,7 @@ class _Folder:
         if not with_modules:
             return model
         self.require(kinds[:2] == ["Transformer", "Pooling"], f"the modules {', '.join(kinds)}")
-        others = [key for key, value in encoder.items() if value and key not in HARMLESS]
+        others = [key for key, value in encoder.items() if value and not HARMLESS.fullmatch(key)]
         self.require(not others, f"the setting {', '.join(others)}")
         whole = self.settings("", "config_sentence_transformers.json")
         model.prompt = whole["prompts"][whole["default_prompt_name"]] if whole.get("default_prompt_name") else ""
@@ -143,12 +127,12 @@ class _Folder:
         package, _, activation = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
         self.require(package.startswith("torch.nn") and activation in ACTIVATIONS, f"the activation {activation}")
         self.require(not settings.get("use_residual"), "a Dense module with a residual")
-        safe = self.file(folder, "model.safetensors")
-        weights = (
-            load_file(safe)
-            if safe
-            else torch.load(self.file(folder, "pytorch_model.bin") or "", "cpu", weights_only=True)
-        )
+        if path := self.file(folder, "model.safetensors"):
+            weights = load_file(path)
+        else:
+            path = self.file(folder, "pytorch_model.bin")
+            self.require(path, "a Dense module with no weights")
+            weights = torch.load(str(path), "cpu", weights_only=True)
         linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
         linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
         return nn.Sequential(linear, getattr(nn, activation)()).requires_grad_(False)

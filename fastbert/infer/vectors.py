@@ -46,9 +46,10 @@ def vector_blocks(
     """Each part's vectors. `index` gets a line for each text, with its tokens and the rows of their vectors."""
     end = 0
     for examples, vectors in run_parts(runner, objective, source, None if objective.pooled else TOKEN_PART_ROWS):
-        for record, tokens in zip(examples.records, objective.tokens(examples), strict=True) if index else ():
-            start, end = end, end + len(tokens)
-            index.write(json_line(record.identity | {"start": start, "end": end, "tokens": tokens}))  # type: ignore[union-attr]
+        if index:
+            for record, tokens in zip(examples.records, objective.tokens(examples), strict=True):
+                start, end = end, end + len(tokens)
+                index.write(json_line(record.identity | {"start": start, "end": end, "tokens": tokens}))
         vectors = torch.nn.Sequential(*folder.modules)(vectors)[:, : folder.width]
         if not vectors.isfinite().all():
             raise not_finite(runner.model)

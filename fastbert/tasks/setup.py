@@ -164,6 +164,6 @@ def model_fingerprint(name: str, model: Any, fresh: Container[str]) -> dict[str,
 
 def tokenizer_fingerprint(tokenizer: Any) -> dict[str, str]:
     """Of what it does and not of its files, which another version of the library would write differently."""
-    probe = tokenizer.backend_tokenizer.encode("Élan's 12 北京", add_special_tokens=False).ids[:SHORTEST_SEQUENCE]
+    probe = tokenizer.backend_tokenizer.encode("Élan's 12 北京", add_special_tokens=False).ids
     described = sorted(tokenizer.get_vocab().items()), is_cased(tokenizer), probe
     return {"model's tokenizer": hashlib.sha256(ascii(described).encode()).hexdigest()}

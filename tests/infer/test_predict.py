@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -11,9 +12,15 @@ from safetensors.torch import load_file, save_file
 
 import fastbert
 from fastbert.infer import rows
-from fastbert.tasks.setup import OBJECTIVES
+from fastbert.infer.runner import Runner
+from fastbert.model.loading import load_config
+from fastbert.tasks.embed import Embed
+from fastbert.tasks.setup import OBJECTIVES, load_trained
+from fastbert.tasks.task import Task
+from fastbert.train.ranks import join_ranks
+from tests import labelled_files as files
 from tests.families import family_model
-from tests.finetuning import DEV_SIZE, embed, evaluate, predict, refused, source_of
+from tests.finetuning import DEV_SIZE, embed, evaluate, predict, refused, source_of, start
 
 
 @pytest.fixture(autouse=True)
@@ -219,3 +226,24 @@ def test_values_that_are_not_finite_are_never_written_or_scored(tuned, tmp_path,
     with refused(cause):
         embed(**flags | {"data": ["the cat"]}, output=tmp_path / "out.npy")
     assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*OBJECTIVES, "fill", "embed"])
+def test_outputs_from_a_graph_are_those_of_the_cpu(bert, tmp_path, name):
+    """A wait for the device would spoil the capture, and slack must leave no trace."""
+    kind = name if name in OBJECTIVES else "classify"
+    model, task = start(kind, bert, files.write(tmp_path, kind, 5))
+    objective, source = task.objective, task.examples.source
+    if name == "fill":
+        model, objective = load_trained(str(bert), load_config(str(bert)), None, source)
+    elif name == "embed":
+        model, objective = model.base_model, Embed(model.config, objective.splitter, "mean", [0, 2])
+    task, numbers = Task(objective, task.examples.records, source), np.arange(5)
+    with torch.no_grad():
+        wanted = objective.outputs(model.eval(), task.batch(numbers))
+    runner = Runner(model, join_ranks(), "fp32", cuda_graphs=True)
+    for order in (numbers, numbers, numbers[::-1].copy()):
+        found = runner(objective.outputs, task.batch(order)).cpu()
+    assert len(found) > len(wanted)
+    torch.testing.assert_close(task.in_order([(order, found)]), wanted, atol=1e-3, rtol=1e-3)

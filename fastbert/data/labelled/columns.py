@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from fastbert.data.labelled.source import TaskSource
-from fastbert.data.read.header import plain_name
+from fastbert.data.read.header import NUMBER, plain_name
 from fastbert.data.read.table import Row, read_table
 from fastbert.errors import InputError
 
@@ -119,18 +119,24 @@ class Columns:
         given = [self.find(name, "--text") for name in self.source.settings.text]
         return given or self.trained("text")
 
+    def _tuple_texts(self, trained: int) -> list[int]:
+        """In Python a pair is written (a, b), and a label follows its texts."""
+        count, labelled = len(self.names) - self.source.labelled, self.source.labelled
+        if not self.source.memory or any(self.names) or count not in (1, 2) or trained not in (0, count):
+            return []
+        numbers = any(all(map(NUMBER.fullmatch, self.values(n))) for n in range(count))
+        label_first = labelled and self._is_prose(count)
+        return [] if numbers or label_first else list(range(count))
+
     def texts(self) -> list[int]:
         found = self._given_texts() or self.first_of(TEXTS, "--text")
         if len(found) > 2:
             self.refuse("this task reads one text or a pair", "--text")
         options = self.source.options
         trained = options.columns.get("text") or [f"column {n + 1}" for n in options.column_numbers.get("text", [])]
-        if not found:
+        if not (found := found or self._tuple_texts(len(trained))):
             found = self._prose() if len(self.names) > 1 else [0]
-            # Tuples are how pairs are written in Python.
-            tuples = self.source.memory and not any(self.names)
-            found = [0, 1] if tuples and len(trained) == len(self.names) == 2 and not self.source.labelled else found
-            if len(found) != 1 and not (tuples and len(found) == 2):
+            if len(found) != 1:
                 self.refuse("it is not clear which column holds the text", "--text")
         if trained and len(trained) != len(found) and not self.source.settings.text:
             self.refuse(f"training read {' and '.join(map(repr, trained))}", "--text")

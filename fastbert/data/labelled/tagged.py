@@ -103,8 +103,12 @@ def _conll(source: TaskSource) -> Iterator[Sentence]:
 
 def _records(source: TaskSource) -> Iterator[Sentence]:
     columns = Columns(source)
-    words = columns.named(source.settings.text[:1], "text", [["tokens"], ["words"], ["text"], ["sentence"]])
-    layouts, given = [["ner_tags"], ["tags"], ["labels"], ["ner"]], [source.label] if source.label else []
+    # In Python, a sentence may be the tuple (words, tags).
+    first, second = (
+        (["1"], ["2"]) if columns.names == ["", ""] and isinstance(columns.table.sample[0].cells[0], list) else ([], [])
+    )
+    words = columns.named(source.settings.text[:1] or first, "text", [["tokens"], ["words"], ["text"], ["sentence"]])
+    layouts, given = [["ner_tags"], ["tags"], ["labels"], ["ner"]], [source.label] if source.label else second
     tags = columns.named(given, "label", layouts) if source.labelled else []
     columns.settle(words, tags)
     for row in columns.table.rows:

@@ -18,6 +18,14 @@ def test_columns_with_names_of_their_own_or_none(save):
     assert read(source_of(save("b.tsv", f"What they wrote\tMood\n{body}"), header=True)) == rows
 
 
+def test_tuples_are_texts_and_then_a_label():
+    for rows in ([("good", "1"), ("bad", "0")], [("is it good", "yes", "1"), ("is it bad", "no", "0")]):
+        assert read(source_of(rows)) == rows
+    rows = [("it is good", "up"), ("it is bad", "down")]
+    assert read(source_of([row[::-1] for row in rows])) == rows
+    assert read(source_of([(7, text) for text, _ in rows], labelled=False)) == [(text, "") for text, _ in rows]
+
+
 def test_numbered_columns_hold_for_later_tables():
     rows = [("the first one", "a second one", "x", "up"), ("the third one", "a fourth one", "y", "down")]
     training, later = source_of(rows, training=True, text=["2"], label="4"), source_of(rows)

@@ -25,6 +25,10 @@ def test_every_form_gives_the_same_sentences(save, name):
     assert [found.text for found in read_sentences(source_of(path, labelled=False))] == ["Anna #", "北京"]
 
 
+def test_tuples_are_words_and_tags():
+    assert [(found.words, found.tags) for found in read_sentences(source_of(SENTENCES))] == SENTENCES
+
+
 def test_another_column_of_tags_holds_for_later_files(save):
     path, wanted = save("t.txt", SAME["conll03.txt"]), [["NNP", "SYM"], ["NN", "NN"]]
     training, alike, narrow = source_of(path, training=True, label="2"), source_of(path), source_of(save("n", "a O"))
