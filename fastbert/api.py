@@ -70,12 +70,19 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
     require(settings.data, "--data needs at least one corpus")
     corpora = [Corpus.open(path) for path in settings.data]
     with _torch_to_ourselves() as ranks:
+        from fastbert.model.loading import SIZES
         from fastbert.tasks import pretraining_setup as setup
         from fastbert.train import loop
 
+        counts, advice = settings.init == "neighbours", "give a size, or --init paper to keep its weights"
+        require(
+            not counts or settings.model in SIZES, f"--init neighbours would undo --model {settings.model}: {advice}"
+        )
         nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
         settings = replace(settings, nsp=nsp)
         model, training, contents = setup.start_training(settings.model, corpora, settings, settings.dropout)
+        if counts:
+            setup.count_neighbours(model, corpora, settings.seed)
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
         contents |= {"data": [corpus.fingerprint for corpus in corpora]}
         job = loop.Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn, get_args, get_origin
 
-from jsonargparse import ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 
 from fastbert.errors import InputError, LossyStream
+from fastbert.recipe import recipe_values
 
 COMMANDS = {
     "prepare": "turn raw text into a corpus",
@@ -53,7 +54,12 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
         else:
             parser.add_argument(f"--{field.name}", default=field.default_factory(), **options)
     parser.add_class_arguments(settings_class, as_group=False, skip={field.name for field in lists})
-    parsed = parser.parse_args(list(arguments))
+    recipe = {}
+    if hasattr(settings_class, "recipe"):
+        # The recipe may supply --output, so this first reading must not miss it.
+        given = parser.parse_args(list(arguments), Namespace(output=""), defaults=False)
+        recipe = recipe_values(given.as_dict(), settings_class.model)
+    parsed = parser.parse_args(list(arguments), Namespace(recipe))
     values = {field.name: parsed[field.name] for field in fields}
     for field in lists:
         items = values[field.name] if isinstance(values[field.name], list) else [values[field.name]]

@@ -14,6 +14,7 @@ from jsonargparse import get_loader
 
 from fastbert.errors import InputError, first_line, require
 from fastbert.files import user_path
+from fastbert.recipe import recipe_values
 
 Keywords = ParamSpec("Keywords")
 Settings = TypeVar("Settings")
@@ -100,6 +101,8 @@ def takes(
             for name in values:
                 near = "".join(f": try {x!r}" for x in difflib.get_close_matches(str(name), fields, n=1))
                 require(name in fields, f"{called} has no setting {name!r}{near}")
+            if "recipe" in fields:
+                values = recipe_values(values, str(fields["model"].default)) | values
             missing = [name for name in needed if values.get(name) is None]
             require(not missing, f"{called} needs {', '.join(missing)}")
             try:

@@ -24,6 +24,10 @@ class PretrainSettings(ExampleSettings, TrainSettings):
     data: list[str] = field(metadata={"help": "One or more corpora from `fastbert prepare`."})
     model: str = "base"
     """tiny, mini, small, medium, base or large starts from scratch; a hub name or a folder continues from weights."""
+    recipe: str | None = None
+    """A named set of settings, such as fast or base-128. --config and flags override it."""
+    init: Literal["paper", "neighbours"] = "paper"
+    """A new model's weights: random, or counted from the corpus so that it guesses a token from its neighbours."""
     steps: int = 100_000
     """Optimizer steps."""
     eval_count: int = 4096

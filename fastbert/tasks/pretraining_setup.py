@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import BertForPreTraining
 
@@ -15,10 +16,13 @@ from fastbert.data.settings import ExampleSettings, Split
 from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_difference, warn_of_unknown
 from fastbert.errors import InputError, require
 from fastbert.model import loading
+from fastbert.model.initialization import start_from_neighbours
 from fastbert.tasks.pretraining import Scoring, Training
 from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint, tokenizer_fingerprint
 
 log = logging.getLogger(__name__)
+# --init neighbours counts at most this many rows of this length: 8 million tokens.
+COUNTED_ROWS, COUNTED_LENGTH = 16_384, 512
 
 
 def scoring_data(corpora: Sequence[Corpus], split: Split, seq_len: int, nsp: bool, count: int) -> Scoring:
@@ -75,6 +79,15 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
         parameter.requires_grad_(settings.nsp or not key.startswith(loading.next_sentence_prefixes(model)))
     tokenizer.model_max_length = loading.usable_positions(config)
     return Start(model, training, contents)
+
+
+def count_neighbours(model: Any, corpora: Sequence[Corpus], seed: int) -> None:
+    """--init neighbours. It reads the training stream, so no held-out text is counted."""
+    log.info("counting neighbours for the first weights")
+    stream = ExampleStream(corpora, "train", ExampleSettings(seq_len=COUNTED_LENGTH, nsp=False, seed=seed))
+    rows = stream.take(np.arange(min(COUNTED_ROWS, stream.epoch_size)))
+    rows.input_ids[rows.label_rows] = rows.labels
+    start_from_neighbours(model, torch.from_numpy(rows.input_ids), corpora[0].tokenizer.all_special_ids)
 
 
 def default_split(name: str, config: Any) -> Split:
