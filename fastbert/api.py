@@ -6,6 +6,7 @@ Each imports torch and transformers only once its paths are known to be right, s
 import contextlib
 import math
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,6 +35,20 @@ from fastbert.settings import (
 
 # The random generators, the process group and the loading of models belong to the whole process.
 _TURN = threading.RLock()
+# torch's compiler, scikit-learn and DeepSpeed set these when transformers first imports them.
+SET_ON_IMPORT = ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "PYTORCH_NVML_BASED_CUDA_CHECK")
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Undoes what libraries do to the process. A process group, for one, sets a hook that outlives it."""
+    absent, hook = [name for name in SET_ON_IMPORT if name not in os.environ], sys.excepthook
+    try:
+        yield
+    finally:
+        sys.excepthook = hook
+        for name in absent:
+            os.environ.pop(name, None)
 
 
 @contextlib.contextmanager
@@ -43,7 +58,7 @@ def _torch_to_ourselves() -> Iterator[Any]:
 
     from fastbert.train.ranks import join_ranks
 
-    with _TURN, torch.inference_mode(False), torch.enable_grad():
+    with _TURN, _leaving_no_trace(), torch.inference_mode(False), torch.enable_grad():
         ranks = join_ranks()
         gpus = [ranks.device] if ranks.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.autocast(ranks.device.type, enabled=False):
@@ -59,9 +74,10 @@ def _as_paths(data: Any) -> Any:
 @takes(PrepareSettings)
 def prepare(settings: PrepareSettings) -> dict[str, Any] | None:
     """Returns the corpus's summary, on the first rank."""
-    from fastbert.data.corpus.prepare import prepare
+    with _leaving_no_trace():
+        from fastbert.data.corpus.prepare import prepare
 
-    return prepare(settings)
+        return prepare(settings)
 
 
 @takes(PretrainSettings)

@@ -21,10 +21,14 @@ import torch
 
 import fastbert
 from fastbert.settings import FinetuneSettings
+from fastbert.tasks import setup
+from fastbert.tasks.setup import load_splitter
 from tests import labelled_files as files
 from tests.families import family_model
 from tests.finetuning import bert, embed, evaluate, finetune, predict, refused, tuned  # noqa: F401
+from tests.train.conftest import no_pictures  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("no_pictures")
 ROWS = [{"text": f"the {word} cat", "label": word} for word in ("good", "bad", "good")]
 
 
@@ -63,6 +67,12 @@ def test_all_six_run_in_a_thread_and_again_and_leave_nothing_behind(bert, tmp_pa
         answers = predict(model=f"{home}/run/model", data=["the cat"], output=f"{home}/answers.jsonl")
         return made["documents"], losses, answers, embed(model=f"{home}/pre/model", data=["a", "cat"]).tolist()
 
+    def importing(*arguments):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path)  # As the first import of a model does.
+        return load_splitter(*arguments)
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setattr(setup, "load_splitter", importing)
     before = process_state()
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(everything, ["~/a", "~/b"])
@@ -120,7 +130,7 @@ def test_keywords_override_a_config_file(bert, tmp_path):
     assert vectors.tolist() == embed(model=bert, data=["cat"], pooling="cls", layers=(0, 1)).tolist()
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert", "electra"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "bert with unigram"])
 def test_a_corpus_that_was_trained_on_is_scored_on_its_heldout_part(bert, tmp_path, caplog, family):
     start, corpus = family_model(bert, family), tmp_path / "corpus"
     write_documents(tmp_path / "text.txt")

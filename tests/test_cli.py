@@ -54,6 +54,12 @@ def test_results_go_to_standard_output(tuned, tmp_path, capsys):
     assert status(arguments("predict", **flags)) == 2 and "--output is needed" in capsys.readouterr().err
 
 
+def test_a_librarys_chatter_stays_off_standard_output(monkeypatch, capsys):
+    monkeypatch.setattr("fastbert.api.evaluate", lambda **_: print("a warning") or {"f1": 1})
+    main(arguments("evaluate", model="m", data="d"))
+    assert capsys.readouterr() == ('{"f1": 1}\n', "a warning\n")
+
+
 def test_training_outlives_its_readers(tuned, tmp_path, monkeypatch):
     command = arguments("finetune", **tuned("regress").flags | {"steps": 2, "output": tmp_path / "run"})
     with broken(monkeypatch, "stdout", "stderr"):

@@ -7,7 +7,9 @@ import pytest
 
 import fastbert
 from fastbert.cli import main
+from tests.train.conftest import no_pictures  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("no_pictures")
 RELEASES = ["5bd6e9b"]
 
 

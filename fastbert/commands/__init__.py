@@ -3,7 +3,15 @@
 import contextlib
 import json
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
+
+
+def call(function: Callable[..., Any], settings: Any) -> Any:
+    """Standard output is kept for the result: DeepSpeed logs there, even if it is only imported."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return function(**vars(settings))
 
 
 def show(result: Any) -> None:

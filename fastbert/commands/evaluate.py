@@ -1,7 +1,7 @@
 import fastbert
-from fastbert.commands import show
+from fastbert.commands import call, show
 from fastbert.settings import EvaluateSettings as Settings
 
 
 def run(settings: Settings) -> None:
-    show(fastbert.evaluate(**vars(settings)))
+    show(call(fastbert.evaluate, settings))

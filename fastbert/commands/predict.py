@@ -1,3 +1,4 @@
+from fastbert.commands import call
 from fastbert.errors import require
 from fastbert.settings import PredictSettings as Settings
 
@@ -6,4 +7,4 @@ def run(settings: Settings) -> None:
     from fastbert.api import predict_to_file
 
     require(settings.output, "--output is needed: the file to write the answers to")
-    predict_to_file(**vars(settings))
+    call(predict_to_file, settings)

@@ -1,5 +1,5 @@
 import fastbert
-from fastbert.commands import show
+from fastbert.commands import call, show
 from fastbert.data.settings import PrepareSettings as Settings
 
 SUMMARY = """\
@@ -13,6 +13,6 @@ corpus     {corpus}"""
 
 
 def run(settings: Settings) -> None:
-    if made := fastbert.prepare(**vars(settings)):
+    if made := call(fastbert.prepare, settings):
         casing = "cased" if made["cased"] else "uncased"
         show(SUMMARY.format(**made, unknown_share=made["unknown_tokens"] / made["tokens"], casing=casing))

@@ -1,7 +1,7 @@
 import fastbert
-from fastbert.commands import show
+from fastbert.commands import call, show
 from fastbert.settings import PretrainSettings as Settings
 
 
 def run(settings: Settings) -> None:
-    show(fastbert.pretrain(**vars(settings)))
+    show(call(fastbert.pretrain, settings))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from fastbert.settings import FinetuneSettings
 from fastbert.tasks.setup import OBJECTIVES
 from tests.finetuning import arguments, evaluate, finetune, refused, start
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 @pytest.mark.parametrize("task", OBJECTIVES)
@@ -28,15 +31,15 @@ def test_scores_are_the_same_on_one_and_three_ranks(tuned, tmp_path):
     # One step leaves many answers wrong, so an example scored twice or never would show.
     tag, qa = (tuned(task).flags | {"steps": 1, "seq_len": 16, "output": tmp_path / task} for task in ("tag", "qa"))
     alone = [finetune(**flags) for flags in (tag, qa)]
-    jobs = [
-        (3, arguments("finetune", **tag | {"output": tmp_path / "three", "zero": 3})),
-        (3, arguments("evaluate", model=qa["output"] / "model", data=qa["dev"])),
-    ]
+    training = arguments("finetune", **tag | {"output": tmp_path / "three", "zero": 3})
+    scoring = arguments("evaluate", model=qa["output"] / "model", data=qa["dev"])
+    jobs = [[scoring], [(command, [(3, None, 0)]) for command in (training, scoring)]]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-u", "-m", "tests.tasks.ranks", json.dumps(jobs)]
+    command = [sys.executable, "-u", "-m", "tests.train.forking", json.dumps(jobs)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    printed = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    assert json.loads(done.stdout.splitlines()[-1]) == [[[0, 0, 0]]] * 2, done.stderr[-4000:]
+    printed = list(map(json.loads, re.findall(r'{"(?:f1|exact_match)".*}', done.stderr)))
     assert printed == [pytest.approx(scores, abs=1e-4) for scores in alone]
     assert max(min(scores.values()) for scores in alone) < 0.9
 
