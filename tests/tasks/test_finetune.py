@@ -33,7 +33,9 @@ def test_scores_are_the_same_on_one_and_three_ranks(tuned, tmp_path):
     alone = [finetune(**flags) for flags in (tag, qa)]
     training = arguments("finetune", **tag | {"output": tmp_path / "three", "zero": 3})
     scoring = arguments("evaluate", model=qa["output"] / "model", data=qa["dev"])
-    jobs = [[scoring], [(command, [(3, None, 0)]) for command in (training, scoring)]]
+    # A run in the parent imports all that the forked ranks need.
+    first = arguments("finetune", **tag | {"output": tmp_path / "one", "zero": 2})
+    jobs = [[first], [(command, [(3, None, 0)]) for command in (training, scoring)]]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-u", "-m", "tests.train.forking", json.dumps(jobs)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
