@@ -86,6 +86,12 @@ def remove(folder: Path) -> None:
             folder.rename(doomed)
 
 
+def set_aside(folder: Path) -> None:
+    """Keeps a damaged folder under a name that nothing reads."""
+    remove(aside := folder.with_name(f"damaged-{folder.name}"))
+    folder.rename(aside)
+
+
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     """A hidden name beside `path` that nobody else has. Whatever is left under it is deleted."""

@@ -65,6 +65,10 @@ class FinetuneSettings(LabelSettings, TrainSettings):
     """Steps between evaluations. By default an epoch's."""
     save_every: int | None = None  # type: ignore[assignment]
     """Steps between checkpoints. By default an epoch's, but from 100 to 1000."""
+    metric: str | None = None
+    """The dev score by which best/ is chosen. By default the task's main one, which is printed first."""
+    patience: int | None = None
+    """Stop after this many evaluations in a row with no better score."""
 
     def __post_init__(self) -> None:
         for name, value in (PAPER | PAPER_BY_TASK.get(self.task, {})).items():
@@ -72,7 +76,8 @@ class FinetuneSettings(LabelSettings, TrainSettings):
                 setattr(self, name, value)
         LabelSettings.__post_init__(self)
         TrainSettings.__post_init__(self)
-        self.require_positive("epochs", "steps", "seq_len", "stride")
+        self.require_positive("epochs", "steps", "seq_len", "stride", "patience")
+        require(not self.patience or self.eval_every != 0, "--patience counts evaluations: drop it or --eval_every 0")
 
     def for_epochs_of(self, steps: int) -> "FinetuneSettings":
         eval_every = steps if self.eval_every is None else self.eval_every

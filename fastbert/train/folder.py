@@ -16,19 +16,14 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from fastbert.errors import InputError, require
-from fastbert.files import WriteError, lock, remove, remove_drafts, user_path, write_folder, write_json
-from fastbert.train import checkpoint
+from fastbert.files import WriteError, lock, remove, remove_drafts, set_aside, user_path, write_folder, write_json
+from fastbert.train import best, checkpoint
 from fastbert.train.record import LENGTH, Record, continuing_command
 from fastbert.train.settings import TrainSettings
 
 Fill = Callable[[Path], None]
 NO_ROOM = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
 log = logging.getLogger(__name__)
-
-
-def _set_aside(folder: Path) -> None:
-    remove(aside := folder.with_name(f"damaged-{folder.name}"))
-    folder.rename(aside)
 
 
 def _size(size: float) -> str:
@@ -42,6 +37,7 @@ class RunFolder:
         self.settings, self.steps, self.record = settings, steps, Record.of(settings, contents, steps)
         self.path = user_path(settings.output)
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
+        self.best = self.path / "best"
         self.run_json, self.results = self.path / "run.json", self.path / "results.json"
         self.earlier: Record | None = None
         """Of the run whose work is in the folder."""
@@ -58,7 +54,7 @@ class RunFolder:
             others = [path for path in self.path.iterdir() if path.name[0] != "." and path.name != "lost+found"]
             require(not others, f"--output {self.path} holds other files: give a new or empty folder")
         cleanup.enter_context(lock(self.path / ".lock", f"--output {self.path} is in use by another job"))
-        if checkpoint.listed(self.checkpoints) or self.model.exists():
+        if checkpoint.listed(self.checkpoints) or self.model.exists() or best.read(self.best):
             self.earlier = Record.read(self.run_json)
             changes, steps = self.earlier.changes(self.record), self.earlier.steps_beside(self.record)
             if changes and changes.keys() <= LENGTH and self.steps > steps:
@@ -98,7 +94,7 @@ class RunFolder:
         if self.results.exists():
             log.warning("%s was finished, but its %s: making it again from the newest checkpoint", self.path, reason)
             if reason.startswith("model") and self.model.exists():
-                _set_aside(self.model)
+                set_aside(self.model)
         return None
 
     def _damage(self, record: Record) -> str | None:
@@ -146,7 +142,7 @@ class RunFolder:
                 continue
             for bad, reason in damaged.items():
                 log.warning("%s cannot be used (%s): going back to %s", bad, reason, folder.name)
-                _set_aside(bad)
+                set_aside(bad)
             return folder
         for bad, reason in damaged.items():
             advice = f"remove {self.checkpoints} to start again"
@@ -193,6 +189,9 @@ class RunFolder:
 
     def save(self, step: int, fill: Fill) -> None:
         self._with_room(lambda: write_folder(self.checkpoints / f"step-{step:09d}", fill))
+
+    def save_best(self, found: best.Best, scores: dict[str, float], fill: Fill) -> None:
+        self._with_room(lambda: best.write(self.best, found, scores, fill))
 
     def prune(self) -> None:
         for folder in set(self._listed()[self.settings.keep_checkpoints :]) - {self._last_stable()}:

@@ -10,6 +10,7 @@ import math
 import os
 import resource
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ from fastbert.errors import LossyStream
 from fastbert.files import write_whole
 from fastbert.model.loading import inner_width
 from fastbert.train.ranks import Ranks
+from fastbert.train.settings import TrainSettings
+from fastbert.train.trackers import start_trackers
 
 Line = dict[str, Any]
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -92,7 +95,7 @@ def _read(path: Path) -> Iterator[tuple[Line, int]]:
 class RunLog:
     """Kept by the leader. Whatever was logged after the checkpoint that the run resumes from is dropped."""
 
-    def __init__(self, folder: Path, step: int, steps: int) -> None:
+    def __init__(self, folder: Path, step: int, steps: int, settings: TrainSettings) -> None:
         self.folder, self.warned = folder, False
         self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         # In a batch job's log file, a line now and then.
@@ -106,6 +109,8 @@ class RunLog:
         self._add_event(file_version="brain.Event:2")
         # This makes TensorBoard hide what earlier starts logged from that step on.
         self._add_event(step=step + 1, session_log={"status": "START"})
+        self.finished = threading.Event()
+        self.trackers = start_trackers(folder, settings, self.finished, self.say)
 
     def advance(self, line: Line, record: bool) -> None:
         self.bar.set_postfix_str(f"loss {line['loss']:.3f}, {line['tokens_per_s']:,.0f} tokens/s", refresh=False)
@@ -128,8 +133,10 @@ class RunLog:
         line = {key: value if math.isfinite(value) else None for key, value in line.items()}
         self._append(self.folder / f"{name}.jsonl", f"{json.dumps(line)}\n".encode())
         step = line.pop("step")
-        values = [{"tag": f"{name}/{key}", "simple_value": value} for key, value in line.items() if value is not None]
-        self._add_event(step=step, summary={"value": values})
+        values = {f"{name}/{key}": value for key, value in line.items() if value is not None}
+        self._add_event(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]})
+        for tracker in self.trackers:
+            tracker.send(step, values)
 
     def _add_event(self, **fields: Any) -> None:
         """SummaryWriter is not used, because a full disk kills its thread, with a traceback and for good."""
@@ -179,3 +186,5 @@ class RunLog:
 
     def close(self) -> None:
         self.bar.close()
+        for tracker in self.trackers:
+            tracker.close()

@@ -19,7 +19,7 @@ PROGRESS = "fastbert_progress"
 UNKNOWN = "not recorded"
 
 
-def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 
@@ -35,7 +35,7 @@ class Record:
 
     @classmethod
     def of(cls, settings: TrainSettings, contents: dict[str, Any], steps: int) -> "Record":
-        return cls(_as_stored(asdict(settings)), _as_stored(contents), steps)
+        return cls(as_stored(asdict(settings)), as_stored(contents), steps)
 
     @classmethod
     def read(cls, path: Path) -> "Record":
@@ -87,7 +87,7 @@ def continuing_command(settings: TrainSettings, model: Path, optimizer: Path | N
     changes = {"model": model.resolve(), "optimizer_from": optimizer and optimizer.resolve(), "steps": steps}
     changes |= {"output": next(name for name in names if not name.exists())}
     changes |= {"warmup_steps": settings.warmup_steps and min(settings.warmup_steps, steps)}
-    values = _as_stored(asdict(settings) | changes)
+    values = as_stored(asdict(settings) | changes)
     if values.get("train") == "--train" or values.get("dev") == "--dev":  # Rows in memory have no name.
         return "the same call with " + ", ".join(f"{name}={values[name]!r}" for name in changes)
     words = ["deepspeed", "--module"] if launched else []

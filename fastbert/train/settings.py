@@ -1,7 +1,8 @@
 """Settings that every kind of training has. Light to import, so that `--help` answers at once."""
 
+import importlib.util
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fastbert.errors import require
@@ -10,9 +11,11 @@ Precision = Literal["auto", "bf16", "fp16", "fp32"]
 GraphChoice = Literal["auto"] | bool
 
 # A run may go on with other values of these: they change how a step is computed, not what it computes.
-FREE_ON_RESUME = frozenset(
-    ["output", "micro_batch_size", "precision", "zero", "offload", "activation_checkpointing", "cuda_graphs", "apex"]
-) | {"deepspeed_config", "log_every", "eval_every", "eval_count", "save_every", "keep_checkpoints", "recipe"}
+FREE_ON_RESUME = frozenset([
+    "output", "micro_batch_size", "precision", "zero", "offload", "activation_checkpointing", "cuda_graphs", "apex",
+    "deepspeed_config", "log_every", "eval_every", "eval_count", "save_every", "keep_checkpoints", "recipe",
+    "report_to",
+])  # fmt: skip
 # Runs once guessed these from the data. Today's reader may ask instead, so any answer must do.
 GUESSED = object()
 # For every other setting with a default: the value that stands for it in a run.json that lacks it, which is what runs
@@ -22,7 +25,7 @@ FIRST_VALUES: dict[str, Any] = {
     "warmup_steps": None, "final_lr": 0.0, "optimizer_from": None, "dropout": None, "seed": 0,
     "whole_word": False, "mask_rate": 0.15, "nsp": True,
     "epochs": 3, "stride": 128, "text": [], "label": None, "header": None, "encoding": "utf-8",
-    "schedule": "linear", "decay_share": 0.3, "init": "paper",
+    "schedule": "linear", "decay_share": 0.3, "init": "paper", "metric": None, "patience": None,
     "label_names": [], "delimiter": GUESSED, "quoted": GUESSED, "no_label": GUESSED, "choice_label": GUESSED,
 }  # fmt: skip
 # These have no one default, and every run.json has them.
@@ -116,6 +119,7 @@ class TrainSettings(EngineSettings):
     """Steps between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints are kept."""
+    report_to: list[str] = field(default_factory=list, metadata={"help": "Send the metrics to wandb, mlflow or both."})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,6 +127,9 @@ class TrainSettings(EngineSettings):
         self.require_below(math.inf, "warmup_steps", "final_lr", "eval_every", "save_every", "seed")
         self.require_below(1, "dropout")
         require(0 < self.decay_share <= 1, f"--decay_share must be above 0 and at most 1, not {self.decay_share}")
+        for name in self.report_to:
+            require(name in ("wandb", "mlflow"), f"--report_to {name}: choose from wandb and mlflow")
+            require(importlib.util.find_spec(name), f"--report_to {name} needs its library: pip install '.[{name}]'")
 
     def warmup(self, steps: int) -> int:
         return steps // 10 if self.warmup_steps is None else self.warmup_steps
