@@ -112,7 +112,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, float]:
     dev = TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
     with _torch_to_ourselves() as ranks:
         from fastbert.tasks import setup
-        from fastbert.train import loop
+        from fastbert.train import best, loop
 
         options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
         model, training, contents = setup.start_training(
@@ -125,6 +125,8 @@ def finetune(settings: FinetuneSettings) -> dict[str, float]:
         contents |= {"train": train.fingerprint(), "dev": dev.fingerprint()}
         steps = settings.steps or settings.epochs * epoch
         job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
+        require(heldout or not (settings.metric or settings.patience), "--metric and --patience need dev data")
+        job.selection = best.Selection(settings.metric, settings.patience) if heldout else None
         # The run's record holds the data's name and fingerprint, never its rows.
         names = {name: named_paths(_as_paths(getattr(settings, name))) or f"--{name}" for name in ("train", "dev")}
         return loop.train(job, replace(settings.for_epochs_of(epoch), **names), ranks)

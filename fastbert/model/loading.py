@@ -12,7 +12,7 @@ from transformers import BertConfig
 from transformers.utils import logging as transformers_logging
 
 from fastbert.errors import InputError, first_line, require
-from fastbert.model.families import FAMILIES, Family, Steps, family_of
+from fastbert.model.families import FAMILIES, Family, Steps, embedding_parts, family_of
 from fastbert.model.heads import output_layer
 from fastbert_kernels.varlen_attention.launch import MAX_HEAD_SIZE
 
@@ -158,6 +158,15 @@ def usable_positions(config: Any) -> int:
     """The most tokens that a sequence can have."""
     unused = config.pad_token_id + 1 if FAMILIES[config.model_type].counts_positions else 0
     return config.max_position_embeddings - unused
+
+
+def lengthen(model: Any, positions: int) -> None:
+    """Repeats the learnt positions, which keeps what the model knows of neighbours (Beltagy et al., 2020)."""
+    config, table = model.config, embedding_parts(model.base_model).positions
+    unused = config.max_position_embeddings - usable_positions(config)
+    rows = torch.cat([torch.arange(unused), unused + torch.arange(positions) % usable_positions(config)])
+    table.weight = torch.nn.Parameter(table.weight.detach()[rows])
+    table.num_embeddings = config.max_position_embeddings = len(rows)
 
 
 def inner_width(config: Any) -> int:

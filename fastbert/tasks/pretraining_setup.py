@@ -60,7 +60,8 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
         tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
         config = loading.sized_config(name, max_position_embeddings=max(512, settings.seq_len), **tokens)
     else:
-        config = _fitting_config(name, corpora[0], settings.seq_len, settings.nsp)
+        # Any length fits, since the model can be lengthened.
+        config = _fitting_config(name, corpora[0], 0, bool(settings.nsp))
     losses = ("mlm_loss", "nsp_loss") if settings.nsp else ("mlm_loss",)
     training = Training(ExampleStream(corpora, "train", settings), losses)
     if dropout is not None:
@@ -75,9 +76,12 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
         contents |= model_fingerprint(name, model, fresh)
         if fresh:
             log.info("--model %s lacks %s, which start from random values", name, ", ".join(sorted(fresh)))
+        if settings.seq_len > (positions := loading.usable_positions(config)):
+            log.info("--model %s has %d positions, which are repeated up to --seq_len and learn on", name, positions)
+            loading.lengthen(model, settings.seq_len)
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(settings.nsp or not key.startswith(loading.next_sentence_prefixes(model)))
-    tokenizer.model_max_length = loading.usable_positions(config)
+    tokenizer.model_max_length = loading.usable_positions(model.config)
     return Start(model, training, contents)
 
 

@@ -1,11 +1,13 @@
 """The one training loop: resume, step, log, save, evaluate and stop."""
 
 import contextlib
+import itertools
 import logging
 import math
 import signal
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 
 from fastbert.errors import InputError, require
-from fastbert.train import checkpoint, record
+from fastbert.train import best, checkpoint, record
 from fastbert.train.engine import started_engine
 from fastbert.train.feed import Outputs, ScoringData, Share, TrainingData, ahead, all_outputs, make_share
 from fastbert.train.folder import RunFolder
@@ -45,6 +47,8 @@ class Job:
     """For each setting that is a path, a fingerprint of what it holds."""
     review: Callable[[Outputs, Path], dict[str, Any]] | None = None
     """Describes the final model in the run's folder, from its held-out outputs. Returns what the results gain."""
+    selection: best.Selection | None = None
+    """How the best model is chosen, if one is kept. It needs `heldout`."""
 
     def load(self, batch_size: int) -> Load:
         """From the first step's examples, so that it is the same on every start."""
@@ -54,10 +58,11 @@ class Job:
         return Load(self.seq_len, float(self.training.lengths(numbers).mean()), labels / len(sample.input_ids))
 
     def sizes(self) -> tuple[int, int]:
-        """The bytes of the saved model, and of a checkpoint."""
+        """The bytes of the saved models, and of a checkpoint."""
         weights = list(self.model.parameters())
         model = 4 * sum(weight.numel() for weight in weights) + 24 * len(self.tokenizer)
-        return model, model + 8 * sum(weight.numel() for weight in weights if weight.requires_grad)
+        moments = 8 * sum(weight.numel() for weight in weights if weight.requires_grad)
+        return model * (2 if self.selection else 1), model + moments
 
     def continues_pretraining(self) -> bool:
         return bool(self.model.name_or_path) and self.model.get_output_embeddings() is not None
@@ -101,18 +106,28 @@ class Loop:
         self.engine = cleanup.enter_context(starting)
         if folder_to_load := resumed or inherited:
             checkpoint.load(folder_to_load, self.engine, weights=bool(resumed))
+        self._check_metric()
         self._announce()
         self.request = cleanup.enter_context(stop_request(ranks.launched))
-        self.log = RunLog(folder.path, self.step, job.steps) if ranks.leader else None
+        self.log = RunLog(folder.path, self.step, job.steps, settings) if ranks.leader else None
         if self.log:
             cleanup.callback(self.log.close)
         self.meter = Meter(job.model.config, ranks, ranks.dtype(settings.precision).itemsize == 2)
         self.unread: _Report | None = None
         self.scores: dict[str, float] = {}
         self.outputs: Outputs = ()
-        self.stopping = False
+        self.best = ranks.on_leader(lambda: best.read(folder.best))
+        self.stopping = self.out_of_patience = False
         self.stuck = False
         """Whether the latest steps were skipped, for a reason that a lower loss scale cannot cure."""
+
+    def _check_metric(self) -> None:
+        """Before any training. The scores' names depend on the labels, so it scores outputs of zero."""
+        if (heldout := self.job.heldout) and self.job.selection and (metric := self.job.selection.metric):
+            numbers = np.arange(heldout.count)
+            zeros = torch.zeros(()).expand(heldout.lengths(numbers).sum(), *self._trial_outputs().shape[1:])
+            names = heldout.metrics([(numbers, zeros)])
+            require(metric in names, f"--metric {metric} is not among this task's: {', '.join(names)}")
 
     def _announce(self) -> None:
         ranks, plan = self.ranks, self.engine.plan
@@ -133,19 +148,19 @@ class Loop:
         if self._due(settings.eval_every) if self.step else self.scores_first:
             self._evaluate()
         with contextlib.closing(self._shares()) as shares:
-            for share in shares:
+            for share in itertools.takewhile(lambda _: not self.out_of_patience, shares):
                 self._train(share)
                 saves, scores = self._due(settings.save_every), self._due(settings.eval_every)
                 if saves or scores or self.stopping or self.step == last_stable:
                     self._pause(saves or self.step == last_stable, scores)
-        model = self._sound_model()
-
-        def fill(folder: Any) -> None:
-            checkpoint.save_model(folder, model, job.tokenizer)
-
+        fill = self._model_writer()
         if review := job.review:
             self.scores |= self.ranks.on_leader(lambda: review(self.outputs, self.folder.path))
         self.ranks.on_leader(lambda: self.folder.publish(fill, self.scores))
+        if kept := self.best:
+            self._say(f"{self.folder.best} is the model of step {kept.step}, with {kept.metric} {kept.score:.4f}")
+        if self.log:
+            self.log.finished.set()
         return self.scores
 
     def _pause(self, saves: bool, scores: bool) -> None:
@@ -156,6 +171,9 @@ class Loop:
         # A job that is told to stop has little time, and evaluates when it resumes.
         if scores and not self.stopping:
             self._evaluate()
+            # A finished run's model is made again from its last checkpoint.
+            if self.out_of_patience and not saves:
+                self._save()
         # Only now, since the evaluation may have shown that an older checkpoint is the last good one.
         self.ranks.on_leader(self.folder.prune)
         if self.stopping:
@@ -241,16 +259,36 @@ class Loop:
                 self._diverged(f"the held-out scores after step {self.step} are not finite")
             if self.log:
                 self.log.heldout(self.step, self.scores)
+            if self.job.selection:
+                self._keep_best(*self.job.selection)
+
+    def _keep_best(self, metric: str | None, patience: int | None) -> None:
+        metric = metric or next(iter(self.scores))
+        found = best.Best(self.step, metric, self.scores[metric])
+        if found.beats(self.best):
+            fill = self._model_writer()
+            self.ranks.on_leader(lambda: self.folder.save_best(found, self.scores, fill))
+            self.best = found
+        elif self.best and patience:
+            # Counted in steps, since a resumed run may go over the best one's ground again.
+            self.out_of_patience = self.best.step + patience * self.settings.eval_every <= self.step < self.job.steps
+            if self.out_of_patience:
+                self._say(f"stopping early: {metric} has not improved since step {self.best.step}")
+
+    def _model_writer(self) -> Callable[[Path], None]:
+        return partial(checkpoint.save_model, model=self._sound_model(), tokenizer=self.job.tokenizer)
+
+    def _trial_outputs(self) -> torch.Tensor:
+        trial: Any = self.job.heldout or self.job.training
+        count = min(trial.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * self.ranks.count)
+        return self.engine.apply(trial.outputs, make_share(trial, np.arange(count), self.ranks, 1).batches[0])
 
     def _sound_model(self) -> Any:
         """On the leader, the model to save. An update from a finite gradient can still leave weights that overflow."""
         job, ranks, model = self.job, self.ranks, self.engine.export()
         if not ranks.on_leader(lambda: all(weight.isfinite().all() for weight in model.parameters())):
             self._diverged(f"the weights after step {self.step} are not finite")
-        trial: Any = job.heldout or job.training
-        count = min(trial.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * ranks.count)
-        outputs = self.engine.apply(trial.outputs, make_share(trial, np.arange(count), ranks, 1).batches[0])
-        if not all(ranks.gather(bool(outputs.isfinite().all()))):
+        if not all(ranks.gather(bool(self._trial_outputs().isfinite().all()))):
             self._diverged(f"the model's outputs after step {self.step} are not finite")
         if ranks.leader:
             examples = (self.batches_before + self.step) * self.settings.batch_size

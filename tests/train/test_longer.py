@@ -5,6 +5,8 @@ import shlex
 import shutil
 
 import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
 
 from fastbert.cli import main
 from fastbert.train import checkpoint
@@ -97,3 +99,12 @@ def test_a_run_in_the_first_format_is_continued_too(command, finished, whole, tm
     edit(model / "config.json", lambda config: config.pop("fastbert_progress"))
     main(command("next", model=model, optimizer_from=source, steps=1))
     assert logged(tmp_path / "next", ["loss"]) == logged(whole, ["loss"])[6:7]
+
+
+def test_a_model_goes_on_at_a_greater_length_from_its_repeated_positions(command, start, tmp_path):
+    main(command(seq_len=150, steps=1, lr=1e-9))
+    before, after = (AutoModel.from_pretrained(folder) for folder in (start, tmp_path / "run/model"))
+    table = before.embeddings.position_embeddings.weight
+    torch.testing.assert_close(after.embeddings.position_embeddings.weight, table.repeat(3, 1)[:150])
+    assert after(torch.ones(1, 150, dtype=torch.long)).last_hidden_state.isfinite().all()
+    assert AutoTokenizer.from_pretrained(tmp_path / "run/model").model_max_length == 150

@@ -95,7 +95,6 @@ def test_the_papers_two_phases_make_one_linear_decay():
     ("changes", "cause"),
     [
         ({"data": "nowhere"}, "nowhere"),
-        ({"seq_len": 65}, "--seq_len 65 is beyond the 64 positions"),
         ({"step_count": 5}, "--step_count"),
         ({"steps": 0}, "--steps must be above 0"),
         ({"lr": "fast"}, "lr"),
