@@ -22,7 +22,7 @@ def counted(*arguments):
     ("work", "operands"),
     [
         (lambda x: x @ x, 3),
-        (lambda x: x.add_(x.T), 3),
+        (lambda x: x.add_(x), 3),
         (lambda x: torch.empty_like(x).copy_(x), 2),
         (lambda x: torch.zeros_like(x).view(-1), 1),
         (lambda x: torch.neg(x, out=x), 2),

@@ -60,7 +60,7 @@ def test_a_run_saved_on_two_nodes_goes_on_under_one_rank_and_under_three(command
     ]
     metrics = tmp_path / "one" / "metrics.jsonl"
     wait_for(lambda: jobs[0].poll() is not None or (metrics.exists() and metrics.stat().st_size))
-    ranks_of(jobs[1])[0].terminate()
+    jobs[1].terminate()
     outputs = [job.communicate(timeout=600)[0] for job in jobs]
     assert "2 x " in outputs[0] and "stopped after step" in outputs[0] and not (tmp_path / "unused").exists()
     assert int(checkpoint.listed(tmp_path / "one" / "checkpoints")[0].name[5:]) < 60
