@@ -44,7 +44,7 @@ def _converted(value: Any, kind: Any) -> Any:
     elif kind is str and isinstance(value, str | os.PathLike | numbers.Integral):
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     elif (kind is int and isinstance(value, numbers.Integral)) or (kind is float and isinstance(value, numbers.Real)):
-        return kind(value)
+        return kind(value)  # type: ignore[call-overload]
     raise TypeError
 
 

@@ -93,7 +93,7 @@ class _Folder:
             return SentenceModel(self.name)
         kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", module["type"]) for module in modules]
         root = modules[0]["path"]
-        encoder = next((found for file in ENCODER_FILES if (found := self.settings(root, file))), {})
+        encoder: Any = next((found for file in ENCODER_FILES if (found := self.settings(root, file))), {})
         model = SentenceModel(str(Path(self.name, root)) if root else self.name, encoder.get("max_seq_length"))
         model.lower_case = bool(encoder.get("do_lower_case"))
         if not with_modules:
