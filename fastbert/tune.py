@@ -173,7 +173,8 @@ class Tuner:
         attention = partial(Attention, self._random(tokens, 3 * width), None, sequences, sequences, rate, heads)
         grad, seed = self._random(tokens, width), dropout.draw_seed(self.device, rate)
         return Trial(
-            lambda: attention().forward(seed, True), lambda *kept: attention().backward(grad, *kept, True)[::2]
+            lambda: attention().forward(seed, True),
+            lambda out, log_sums, keep: attention().backward(grad, out, log_sums, keep, bias=True)[::2],
         )
 
     def _measure_graph_tokens(self) -> None:

@@ -164,6 +164,7 @@ def matmul_order() -> str:
 def offered(problem: Problem, device: torch.device) -> dict[str, Any]:
     """The candidates by name, the default first."""
     size, capability = problem.dtype.itemsize, card(device).capability
+    table: list[tuple[Candidate, tuple[int, ...]]]
     if problem.op.startswith("gelu"):
         # A descriptor's rows start on multiples of 16 bytes.
         aligned = not any(length * size % 16 for length in problem.shape)

@@ -60,7 +60,7 @@ def _plan(
     if not forward and not fused:
         steps = count * across // (FEWEST_PROGRAMS * rows) if isinstance(count, int) else MOST_GROUP_ROWS
         rows = min(MOST_GROUP_ROWS, max(steps, 1) * rows)
-    programs = ceil_div(count, rows) * across
+    programs: Any = ceil_div(count, rows) * across
     if fused:
         programs = torch.sym_min(programs, fused.blocks * card(device).multiprocessors)
         options |= {"DEPTH": depth, "STEP": fused.step}
