@@ -49,6 +49,8 @@ class Job:
     """Describes the final model in the run's folder, from its held-out outputs. Returns what the results gain."""
     selection: best.Selection | None = None
     """How the best model is chosen, if one is kept. It needs `heldout`."""
+    initialize: Callable[[], None] | None = None
+    """Sets the model's first weights. Only the leader calls it, and not on resume."""
 
     def load(self, batch_size: int) -> Load:
         """From the first step's examples, so that it is the same on every start."""
@@ -101,6 +103,8 @@ class Loop:
         self.settings, self.step = settings, self.start.step
         self.batches_before = math.ceil(self.start.examples_before / settings.batch_size)
         self.scores_first = job.continues_pretraining()
+        if job.initialize and not resumed:
+            ranks.on_leader(job.initialize)
         load, tuning = job.load(settings.batch_size), self.start.tuning
         starting = started_engine(job.model, job.training.loss_sums, settings, ranks, load, job.steps, tuning)
         self.engine = cleanup.enter_context(starting)

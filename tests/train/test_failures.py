@@ -219,7 +219,7 @@ def test_a_rank_stops_when_its_launcher_is_gone_but_not_when_its_shell_is(tmp_pa
         assert job.communicate("\n")[0] == f"{asked:d}\n"
 
 
-def test_runs_in_a_thread_or_not_leave_nothing_behind_and_open_no_port(command, finetune, after_step, whole, tmp_path):
+def test_runs_in_a_thread_or_not_leave_nothing_behind(command, finetune, after_step, whole, tmp_path):
     def held():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
         opened = [file.path for file in psutil.Process().open_files() if file.path.startswith(f"{tmp_path}/")]
@@ -228,11 +228,8 @@ def test_runs_in_a_thread_or_not_leave_nothing_behind_and_open_no_port(command, 
     def fail(_):
         raise InputError("stopped")
 
-    ports = []
     main(finetune("first", steps=1))
-    before, open_before = held(), psutil.Process().net_connections()
-    after_step(1, lambda _: ports.append(set(psutil.Process().net_connections()) - set(open_before)))
-    main(finetune("second", steps=1))
+    before = held()
     after_step(4, fail)
     with pytest.raises(InputError) as failure:
         run_without_the_cli(command())
@@ -240,5 +237,19 @@ def test_runs_in_a_thread_or_not_leave_nothing_behind_and_open_no_port(command, 
     assert failure.traceback and held() == before
     with ThreadPoolExecutor(1) as thread:
         thread.submit(run_without_the_cli, command()).result()
-    assert held() == before and ports == [set()]
+    assert held() == before
     assert_same_run(tmp_path / "run", whole)
+
+
+def test_a_lone_process_listens_on_no_port(finetune, after_step, tmp_path):
+    def listening():
+        return {socket.laddr for socket in psutil.Process().net_connections() if socket.status == psutil.CONN_LISTEN}
+
+    # Other tests may have left a port open, but no process group.
+    before, in_training = listening(), []
+    after_step(1, lambda _: in_training.append((listening() - before, torch.distributed.is_initialized())))
+    main(finetune(steps=1))
+    main(
+        ["predict", f"--model={tmp_path}/run/model", f"--data={tmp_path}/labelled.csv", f"--output={tmp_path}/a.jsonl"]
+    )
+    assert in_training == [(set(), False)] and listening() <= before and not torch.distributed.is_initialized()
