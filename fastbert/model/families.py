@@ -83,7 +83,7 @@ FAMILIES = {
 
 def family_of(model: Any) -> Family:
     """By its class, which decides what it computes: a BertModel can be built on another family's config."""
-    return _family_of_class(type(model))
+    return _family_of_class(model.__class__)
 
 
 @cache

@@ -19,6 +19,7 @@ warnings.simplefilter("error", fastbert.SlowPathWarning)
 assert_same(*pair("BertForPreTraining"), batch("BertForPreTraining"))
 assert "deepspeed" not in sys.modules
 os.environ["FASTBERT_BACKEND"] = "auto"
+torch.cuda.get_device_capability = lambda device: (9, 0)
 with pytest.warns(UserWarning, match="Triton is not installed"):
     assert backend_for(torch.device("cuda")) == "torch"
 os.environ["FASTBERT_BACKEND"] = "triton"
