@@ -96,7 +96,7 @@ class Backward(NamedTuple):
 
 Candidate = Tile | Cublas | Fused | Backward
 
-# Each candidate stands with the compute capabilities that it is offered on, where it compiles with no spills.
+# Each candidate stands with the compute capabilities that it is offered on, chosen for its registers.
 # Those for ANY card fit the 99 KB of shared memory of consumer cards. A card's first is its default.
 # A cap of 255 is no cap: left to itself, ptxas may spill to stay within 128 registers.
 ANY = ()
