@@ -31,10 +31,11 @@ def text_features(records: list[Any], tokenizer: Any, settings: Any, labels: dic
         columns = [[r.texts[0] for r in records for _ in r.texts[1:]], [text for r in records for text in r.texts[1:]]]
     encoded = tokenizer(*columns, truncation=True, max_length=settings.seq_len)
     size = len(columns[0]) // len(records)
-    target = {"classify": labels.get, "regress": float, "choice": int}[settings.task]
+    targets: dict[str, Any] = {"classify": labels.get, "regress": float, "choice": int}
+    target = targets.get(settings.task, lambda own: [float(label in own) for label in labels])
     rows = [slice(n * size, (n + 1) * size) if settings.task == "choice" else n for n in range(len(records))]
     return [
-        {name: values[row] for name, values in encoded.items()} | {"labels": target(record.label)}  # type: ignore[operator]
+        {name: values[row] for name, values in encoded.items()} | {"labels": target(record.label)}
         for row, record in zip(rows, records, strict=True)
     ]
 
@@ -91,6 +92,8 @@ def label_scores(task: str, records: list[Any], features: Features, logits: list
                     tags[word] = names[row.argmax()]
         return metrics.TagScheme(names).scores([record.tags for record in records], found)
     gold, outputs = np.array([feature["labels"] for feature in features]), np.array(logits)
+    if task == "multilabel":
+        return metrics.label_set_scores(gold > 0, outputs > 0)
     if task == "regress":
         return metrics.correlations(gold, outputs[:, 0])
     return metrics.class_scores(gold, outputs.argmax(1), outputs.shape[1])

@@ -4,12 +4,14 @@ Each imports torch and transformers only once its paths are known to be right, s
 """
 
 import contextlib
+import logging
 import math
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from fastbert.data.read.sources import DEV, TRAIN, named_paths
 from fastbert.data.settings import PrepareSettings
 from fastbert.errors import require
 from fastbert.files import user_path, write_whole
+from fastbert.infer.review_files import FILES, write_review
 from fastbert.infer.writing import claim_output, write_answers, write_vectors
 from fastbert.keywords import takes
 from fastbert.settings import (
@@ -33,6 +36,7 @@ from fastbert.settings import (
     RowSettings,
 )
 
+log = logging.getLogger(__name__)
 # The random generators, the process group and the loading of models belong to the whole process.
 _TURN = threading.RLock()
 # torch's compiler, scikit-learn and DeepSpeed set these when transformers first imports them.
@@ -96,7 +100,7 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         )
         nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
         settings = replace(settings, nsp=nsp)
-        model, training, contents = setup.start_training(settings.model, corpora, settings, settings.dropout)
+        model, training, contents, _ = setup.start_training(settings.model, corpora, settings, settings.dropout)
         if counts:
             setup.count_neighbours(model, corpora, settings.seed)
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
@@ -105,30 +109,53 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         return loop.train(job, settings, ranks)
 
 
+def _review(task: Any, outputs: Any, folder: Path | None, needed: bool = True) -> dict[str, Any]:
+    """Says where the model fails, and writes that into `folder`. Returns what the scores need beside them."""
+    review = task.review(outputs)
+    review.say()
+    try:
+        if folder:
+            write_review(review, folder)
+    except OSError as error:
+        require(not needed, str(error))
+        log.warning("%s. `fastbert evaluate --output` writes the same files", error)
+    return review.results
+
+
 @takes(FinetuneSettings)
-def finetune(settings: FinetuneSettings) -> dict[str, float]:
-    """Returns the scores. `train` and `dev` are paths, or lists or tables in memory."""
+def finetune(settings: FinetuneSettings) -> dict[str, Any]:
+    """Returns the scores. `train` and `dev` are paths, or lists or tables in memory; `dev` may also be "none"."""
     train = TaskSource(_as_paths(settings.train), settings, "--train", TRAIN, training=True)
-    dev = TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
+    # The run's record holds the data's name and fingerprint, never its rows.
+    names: dict[str, Any] = {x: named_paths(_as_paths(getattr(settings, x))) or f"--{x}" for x in ("train", "dev")}
+    hold_out = settings.dev is None
+    dev = (
+        None
+        if hold_out or names["dev"] in (["none"], ["None"])
+        else TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
+    )
+    names["dev"] = None if hold_out else names["dev"]
     with _torch_to_ourselves() as ranks:
         from fastbert.tasks import setup
         from fastbert.train import best, loop
 
         options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
-        model, training, contents = setup.start_training(
-            setup.OBJECTIVES[settings.task], settings.model, train, **options
+        model, training, contents, heldout = setup.start_training(
+            setup.OBJECTIVES[settings.task], settings.model, train, hold_out=hold_out, **options
         )
-        heldout = setup.dev_task(training, dev)
-        train.report()
-        dev.report()
+        heldout = setup.dev_task(training, dev) if dev else heldout
+        for task in filter(None, (training, heldout)):
+            task.examples.source.report()
         epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
-        contents |= {"train": train.fingerprint(), "dev": dev.fingerprint()}
+        contents |= {
+            "train": train.fingerprint(),
+            "dev": dev.fingerprint() if dev else "a tenth" if hold_out else "none",
+        }
         steps = settings.steps or settings.epochs * epoch
         job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
         require(heldout or not (settings.metric or settings.patience), "--metric and --patience need dev data")
         job.selection = best.Selection(settings.metric, settings.patience) if heldout else None
-        # The run's record holds the data's name and fingerprint, never its rows.
-        names = {name: named_paths(_as_paths(getattr(settings, name))) or f"--{name}" for name in ("train", "dev")}
+        job.review = partial(_review, heldout, needed=False) if heldout else None
         return loop.train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
 
 
@@ -144,14 +171,17 @@ def _corpora_among(data: Any) -> list[Corpus]:
 
 def _score(model: Any, data: Any, most_tokens: int, settings: EvaluateSettings, ranks: Any) -> dict[str, Any]:
     from fastbert.infer.rows import not_finite
-    from fastbert.train.feed import score
+    from fastbert.train.feed import all_outputs
     from fastbert.train.ranks import named_failures
 
     with named_failures():
         runner = _runner(model, settings, ranks)
-        metrics = score(runner, data, ranks, settings.micro_batch_size or max(1, runner.pass_tokens // most_tokens))
+        size = settings.micro_batch_size or max(1, runner.pass_tokens // most_tokens)
+        metrics = data.metrics(outputs := all_outputs(runner, data, ranks, size))
     if not all(map(math.isfinite, metrics.values())):
         raise not_finite(runner.model)
+    if hasattr(data, "review"):
+        metrics |= ranks.on_leader(lambda: _review(data, outputs, Path(settings.output) if settings.output else None))
     return metrics
 
 
@@ -175,17 +205,25 @@ def _evaluate_on_corpora(settings: EvaluateSettings, corpora: list[Corpus], rank
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     """Returns the scores, and for a corpus the `split` that was scored. Labelled `data` may be in memory."""
     if corpora := _corpora_among(settings.data):
+        require(not (settings.stride or settings.output), "--stride and --output are for labelled data, not a corpus")
         with _torch_to_ourselves() as ranks:
             return _evaluate_on_corpora(settings, corpora, ranks)
     for_corpus = settings.split not in (None, "all") or settings.nsp is not None
     require(not for_corpus, "--split and --nsp are for a corpus, not for labelled data")
     source, given = TaskSource(_as_paths(settings.data), settings, splits=DEV), settings.answer_options()
-    with _torch_to_ourselves() as ranks:
+    with contextlib.ExitStack() as stack:
+        if settings.output and os.environ.get("RANK", "0") == "0":
+            folder = Path(settings.output)
+            require(not folder.is_file(), f"--output {folder} is a file, not a folder")
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in FILES:
+                stack.enter_context(claim_output(folder / name, source.files, ""))
+        ranks = stack.enter_context(_torch_to_ourselves())
         from fastbert.model.loading import load_config
         from fastbert.tasks import setup
 
         config, advice = load_config(settings.model), "so --data must be a corpus from `fastbert prepare`"
-        tuned = setup.objective_of(config) in setup.OBJECTIVES.values()
+        tuned = setup.objective_of(config) is not setup.Fill
         require(tuned, f"--model {settings.model} is not fine-tuned, {advice}")
         model, objective = setup.load_trained(settings.model, config, settings.seq_len, source, **given)
         task = setup.scoring_task(objective, source, settings.count)

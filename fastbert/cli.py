@@ -49,6 +49,8 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
             (options["type"],) = get_args(field.type)
         if field.metadata.get("positional"):
             parser.add_argument(field.name, **options)
+        elif field.default is None:
+            parser.add_argument(f"--{field.name}", **options)
         elif field.default_factory is dataclasses.MISSING:
             parser.add_argument(f"--{field.name}", required=True, **options)
         else:
@@ -61,7 +63,7 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
         recipe = recipe_values(given.as_dict(), settings_class.model)
     parsed = parser.parse_args(list(arguments), Namespace(recipe))
     values = {field.name: parsed[field.name] for field in fields}
-    for field in lists:
+    for field in (field for field in lists if not (values[field.name] is field.default is None)):
         items = values[field.name] if isinstance(values[field.name], list) else [values[field.name]]
         paths = field.metadata.get("data") or field.metadata.get("positional")
         values[field.name] = [Path(str(item)) for item in items] if paths else items

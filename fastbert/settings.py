@@ -13,7 +13,12 @@ from fastbert.train.settings import GraphChoice, Precision, TrainSettings
 
 # From Devlin et al. (2018), section 4, and the lengths from their code.
 PAPER = {"batch_size": 32, "lr": 2e-5, "seq_len": 128}
-PAPER_BY_TASK: dict[str, dict[str, float]] = {"choice": {"batch_size": 16}, "qa": {"lr": 5e-5, "seq_len": 384}}
+PAPER_BY_TASK: dict[str, dict[str, float]] = {
+    "choice": {"batch_size": 16},
+    "tag": {"stride": 128},
+    "qa": {"lr": 5e-5, "seq_len": 384, "stride": 128},
+}
+DEV_HELP = "The data to score on. By default a tenth of --train is held out. `none` trains on all and scores nothing."
 LAYERS_HELP = "Layers whose vectors are joined side by side: 0 is the embeddings, 1 the first and -1 the last."
 
 
@@ -43,20 +48,24 @@ class PretrainSettings(ExampleSettings, TrainSettings):
 class FinetuneSettings(LabelSettings, TrainSettings):
     """Fine-tune a BERT on labelled data, and score it on the dev data."""
 
-    task: Literal["classify", "regress", "tag", "choice", "qa"]
-    """A class or a number for a text or a pair, a tag for each word, one of several choices, or a span of a passage."""
+    task: Literal["classify", "multilabel", "regress", "tag", "choice", "qa"]
+    """For a text or a pair: a class, any number of labels, or a number. Or a tag for each word, one of several
+    choices, or a span of a passage."""
     model: str
     """A hub name or a model folder."""
     train: Any = field(metadata={"data": True, "help": "The data to learn from: files, a glob or a folder."})
-    dev: Any = field(metadata={"data": True, "help": "The data to score on."})
+    dev: Any = field(default=None, metadata={"data": True, "help": DEV_HELP})
+    class_weights: Literal["balanced"] | None = None
+    """balanced makes each class weigh the same in the loss, however rare. For classify and multilabel."""
     epochs: int = 3
     """Passes over the training data."""
     steps: int | None = None
     """Optimizer steps, in place of --epochs."""
     seq_len: int | None = None
     """The most tokens in a sequence. By default 128, and 384 for qa."""
-    stride: int = 128
-    """Tokens from one window of a long passage or tagged sentence to the next; at most half a window is used."""
+    stride: int | None = None
+    """Tokens from one window of a long text to the next. tag and qa use 128, and at most half a window. With it,
+    classify and multilabel read a long text in windows, in place of cutting it."""
     batch_size: int | None = None  # type: ignore[assignment]
     """Examples in one optimizer step, over all ranks. By default 32, and 16 for choice."""
     lr: float | None = None  # type: ignore[assignment]
@@ -77,6 +86,10 @@ class FinetuneSettings(LabelSettings, TrainSettings):
         LabelSettings.__post_init__(self)
         TrainSettings.__post_init__(self)
         self.require_positive("epochs", "steps", "seq_len", "stride", "patience")
+        cuts = self.task in ("regress", "choice")
+        require(not (self.stride and cuts), f"--task {self.task} reads no windows: drop --stride, or raise --seq_len")
+        weighs = self.task in ("classify", "multilabel")
+        require(weighs or not self.class_weights, f"--class_weights is for classify and multilabel, not {self.task}")
         require(not self.patience or self.eval_every != 0, "--patience counts evaluations: drop it or --eval_every 0")
 
     def for_epochs_of(self, steps: int) -> "FinetuneSettings":
@@ -101,12 +114,16 @@ class AnswerSettings(InferenceSettings):
     """Whether a question may get no answer. By default true if fastbert trained the model on such questions."""
     max_answer_len: int | None = None
     """The most tokens in an answer. By default 30, or the longest that fastbert trained the model on."""
+    stride: int | None = None
+    """Tokens from one window of a long text to the next. By default as in fine-tuning. With it, a classifier reads a
+    long text in windows, in place of cutting it."""
 
     def answer_options(self) -> dict[str, Any]:
         """Those that overrule the model's own."""
-        length = self.max_answer_len
-        require(length is None or length > 0, f"--max_answer_len must be above 0, not {length}")
-        given = {"no_answer": self.no_answer, "max_answer_len": length}
+        lengths = {"max_answer_len": self.max_answer_len, "stride": self.stride}
+        for name, length in lengths.items():
+            require(length is None or length > 0, f"--{name} must be above 0, not {length}")
+        given = {"no_answer": self.no_answer, **lengths}
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -128,6 +145,8 @@ class EvaluateSettings(LabelSettings, AnswerSettings):
     """Score a corpus as pairs of segments. By default true if the model has a head for that."""
     micro_batch_size: int | None = None
     """The most sequences in one pass."""
+    output: str | None = None
+    """A folder for each class's scores, a picture of the confusions, and the rows that the model got wrong."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

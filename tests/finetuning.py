@@ -35,10 +35,11 @@ def source_of(data, labelled=True, training=False, **flags):
     return TaskSource(data, (LabelSettings if labelled else TextSettings)(**flags), training=training)
 
 
-def start(task, model, data, seq_len=64, **flags):
+def start(task, model, data, seq_len=64, stride=None, balanced=False, **flags):
     """The model and the task, as `finetune` begins with them."""
     source = source_of(data, training=True, **flags)
-    return start_training(OBJECTIVES[task], str(model), source, seq_len=seq_len, stride=128, dropout=0, seed=0)[:2]
+    source.balanced = balanced
+    return start_training(OBJECTIVES[task], str(model), source, seq_len=seq_len, stride=stride, dropout=0, seed=0)[:2]
 
 
 @pytest.fixture

@@ -22,6 +22,11 @@ def classify(draw, count):
     return "sentence1\tsentence2\tlabel\n" + "".join(rows)
 
 
+def multilabel(draw, count):
+    sets = [[label for label in ("good", "bad", "paris") if draw.random() < 0.4] for _ in range(count)]
+    return "text,labels\n" + "".join(f"{hiding(draw, ' '.join(labels))},{'|'.join(labels)}\n" for labels in sets)
+
+
 def regress(draw, count):
     scores = [draw.choice([("bad", -1.5), ("paris", 0.25), ("good", 2)]) for _ in range(count)]
     return "text,score\n" + "".join(f"{hiding(draw, word)},{score}\n" for word, score in scores)
@@ -58,6 +63,7 @@ def qa(draw, count):
 
 MAKERS = {
     "classify": (classify, "tsv"),
+    "multilabel": (multilabel, "csv"),
     "regress": (regress, "csv"),
     "tag": (tag, "conll"),
     "choice": (choice, "csv"),

@@ -112,7 +112,7 @@ def test_the_signature_is_the_commands_flags():
         ({"epochs": 1.5}, "epochs must be a whole number, not 1.5"),
         ({"epochs": True}, "epochs must be a whole number"),
         ({"lr": "fast"}, "lr must be a number or None"),
-        ({"task": "ner"}, "task must be 'classify' or 'regress'"),
+        ({"task": "ner"}, "task must be 'classify' or 'multilabel'"),
         ({"text": [None]}, "text must be a list, each a string"),
         ({"epochs": np.int64(0)}, "--epochs must be above 0"),
         ({"train": 7}, "--train must be a list or a table"),

@@ -24,7 +24,7 @@ def claim_output(output: Path, inputs: Sequence[Path], model: str) -> Iterator[N
     require(output.parent.is_dir(), f"--output {output}: there is no folder {output.parent}")
     require(output.is_file() or not output.exists(), f"--output {output} is not a regular file")
     require(not (output.exists() and any(map(output.samefile, inputs))), f"--output {output} would overwrite --data")
-    in_model = output.exists() and output.resolve().parent == Path(model).resolve()
+    in_model = model and output.exists() and output.resolve().parent == Path(model).resolve()
     require(not in_model, f"--output {output} would overwrite a file of --model")
     unwritten = output.suffix.lower() in (*DECOMPRESSORS, ".parquet", ".xlsx")
     require(not unwritten, f"--output {output}: {output.suffix} is not written; use .jsonl, .csv or .tsv")

@@ -14,6 +14,7 @@ from fastbert.data.labelled.texts import Texts
 from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.heads import class_loss_sum
 from fastbert.tasks.classify import logits_by_sequence
+from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective, named_labels
 
 
@@ -22,8 +23,8 @@ class Choice(Objective):
     read = staticmethod(read_choices)
     outputs = staticmethod(logits_by_sequence)
 
-    @staticmethod
-    def head_settings(records: Sequence[Texts], source: TaskSource) -> dict[str, Any]:
+    @classmethod
+    def head_settings(cls, records: Sequence[Texts], source: TaskSource) -> dict[str, Any]:
         return named_labels(["score"])
 
     def examples(self, records: Sequence[Texts], source: TaskSource) -> Examples:
@@ -49,3 +50,11 @@ class Choice(Objective):
     def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
         found = np.array([answer["label"] for answer in self.answers(examples, outputs)])
         return {"accuracy": float(np.mean(found == examples.targets))}
+
+    def review(self, examples: Examples, outputs: Tensor) -> Review:
+        review = Review()
+        for record, answer in zip(examples.records, self.answers(examples, outputs), strict=True):
+            if answer["label"] != int(record.label):
+                right = record.texts[1 + int(record.label)]
+                review.add_mistake(record, label=right, predicted=answer["choice"], text=record.texts[0])
+        return review

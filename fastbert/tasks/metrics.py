@@ -19,16 +19,30 @@ def _ratio(above: float, below: float) -> float:
     return float(above / below) if below else 0.0
 
 
-def class_scores(gold: np.ndarray, found: np.ndarray, classes: int) -> dict[str, float]:
-    """With two classes F1 is the second's. With more it is the mean over those that occur."""
+def class_scores(gold: np.ndarray, found: np.ndarray, classes: int, positive: int = 1) -> dict[str, float]:
+    """With two classes F1 is the positive one's. With more it is the mean over those that occur."""
     size = max(classes, int(gold.max()) + 1)
     right, wanted, given = (np.bincount(x, minlength=size).astype(float) for x in (gold[gold == found], gold, found))
     f1, count = 2 * right / np.maximum(wanted + given, 1), float(len(gold))
     spread = np.sqrt((count**2 - wanted @ wanted) * (count**2 - given @ given))
     return {
         "accuracy": _ratio(right.sum(), count),
-        "f1": float(f1[1] if classes == 2 else f1[wanted + given > 0].mean()),
+        "f1": float(f1[positive] if classes == 2 else f1[wanted + given > 0].mean()),
         "matthews": _ratio(right.sum() * count - wanted @ given, spread),
+    }
+
+
+def match_scores(right: int, wanted: int, given: int) -> dict[str, float]:
+    return {"f1": _ratio(2 * right, wanted + given), "precision": _ratio(right, given), "recall": _ratio(right, wanted)}
+
+
+def label_set_scores(gold: np.ndarray, found: np.ndarray) -> dict[str, float]:
+    """From booleans, [rows, labels]. Accuracy is the share of rows with every label right."""
+    right, both = (gold & found).sum(0), gold.sum(0) + found.sum(0)
+    return {
+        "micro_f1": _ratio(2 * right.sum(), both.sum()),
+        "macro_f1": float(np.mean(2 * right / np.maximum(both, 1))),
+        "accuracy": float((gold == found).all(1).mean()),
     }
 
 
@@ -70,12 +84,7 @@ class TagScheme:
 
     def scores(self, gold: Sequence[Sequence[str]], found: Sequence[Sequence[str]]) -> dict[str, float]:
         wanted, given = ({(n, *e) for n, tags in enumerate(x) for e in self.entities(tags)} for x in (gold, found))
-        right = len(wanted & given)
-        return {
-            "f1": _ratio(2 * right, len(wanted) + len(given)),
-            "precision": _ratio(right, len(given)),
-            "recall": _ratio(right, len(wanted)),
-        }
+        return match_scores(len(wanted & given), len(wanted), len(given))
 
 
 def _answer_words(text: str, chinese: bool) -> list[str]:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from fastbert.data.labelled.examples import Examples
+from fastbert.data.labelled.heldout import heldout_rows
 from fastbert.data.labelled.questions import Question, Window, question_examples, read_questions
 from fastbert.data.labelled.source import TaskSource
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, span_logits
 from fastbert.tasks.metrics import answer_scores
+from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective
 
 
@@ -27,7 +29,13 @@ class Found(NamedTuple):
 
 class QA(Objective):
     head = "QuestionAnswering"
+    takes_stride = True
     read = staticmethod(read_questions)
+
+    @classmethod
+    def heldout_rows(cls, records: Sequence[Question]) -> set[int]:
+        """Whole passages, since one question gives away the answers of others."""
+        return heldout_rows([[record.passage] for record in records], [()] * len(records))
 
     def examples(self, records: Sequence[Question], source: TaskSource) -> Examples:
         return question_examples(records, source, self.splitter)
@@ -56,6 +64,13 @@ class QA(Objective):
         answered = zip(examples.records, self.answers(examples, outputs), strict=True)
         scores = [answer_scores(answer["answer"], record.answers, record.question) for record, answer in answered]
         return dict(zip(("exact_match", "f1"), np.mean(scores, 0).tolist(), strict=True))
+
+    def review(self, examples: Examples, outputs: Tensor) -> Review:
+        review = Review()
+        for record, answer in zip(examples.records, self.answers(examples, outputs), strict=True):
+            if not answer_scores(answer["answer"], record.answers, record.question)[0]:
+                review.add_mistake(record, answers=record.answers, predicted=answer["answer"], question=record.question)
+        return review
 
 
 def _by_sequence(logits: Tensor, batch: Batch) -> Tensor:

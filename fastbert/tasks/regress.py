@@ -7,23 +7,33 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.data.labelled.examples import Examples, text_examples
+from fastbert.data.labelled.heldout import heldout_rows
 from fastbert.data.labelled.labels import read_numbers
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.labelled.texts import Texts
 from fastbert.model.batch import Batch
-from fastbert.tasks.classify import logits_by_sequence
+from fastbert.tasks.classify import logits_by_sequence, text_columns
 from fastbert.tasks.metrics import correlations
+from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective, named_labels
 
 
 class Regress(Objective):
     head = "SequenceClassification"
+    problem_type = "regression"
     read = staticmethod(read_numbers)
     outputs = staticmethod(logits_by_sequence)
 
-    @staticmethod
-    def head_settings(records: Sequence[Texts], source: TaskSource) -> dict[str, Any]:
-        return named_labels(["score"]) | {"problem_type": "regression"}
+    @classmethod
+    def head_settings(cls, records: Sequence[Texts], source: TaskSource) -> dict[str, Any]:
+        return named_labels(["score"]) | {"problem_type": cls.problem_type}
+
+    @classmethod
+    def heldout_rows(cls, records: Sequence[Texts]) -> set[int]:
+        """A number's class is its fifth of the data."""
+        values = np.array([float(record.label) for record in records])
+        fifths = np.searchsorted(np.quantile(values, [0.2, 0.4, 0.6, 0.8]), values)
+        return heldout_rows([record.content for record in records], [[str(fifth)] for fifth in fifths])
 
     def examples(self, records: Sequence[Texts], source: TaskSource) -> Examples:
         examples = text_examples(records, source, self.splitter)
@@ -42,3 +52,13 @@ class Regress(Objective):
 
     def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
         return correlations(examples.targets, outputs[:, 0].double().numpy())
+
+    def review(self, examples: Examples, outputs: Tensor) -> Review:
+        """The mistakes are the tenth of the rows that are furthest off."""
+        review, found = Review(), outputs[:, 0].numpy()
+        for number in np.argsort(-abs(found - examples.targets), kind="stable")[: -(-len(found) // 10)]:
+            record = examples.records[number]
+            review.add_mistake(
+                record, label=float(record.label), predicted=float(found[number]), **text_columns(record)
+            )
+        return review

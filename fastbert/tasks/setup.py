@@ -13,7 +13,6 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers.utils import cached_file
 
 from fastbert.data.labelled.inputs import Splitter
-from fastbert.data.labelled.labels import label_key
 from fastbert.data.labelled.options import Options
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.tokenizer import is_cased, load_tokenizer
@@ -22,13 +21,17 @@ from fastbert.model import loading
 from fastbert.tasks.choice import Choice
 from fastbert.tasks.classify import Classify
 from fastbert.tasks.fill import Fill
+from fastbert.tasks.heads import announce, choose_head
+from fastbert.tasks.multilabel import Multilabel
 from fastbert.tasks.qa import QA
 from fastbert.tasks.regress import Regress
+from fastbert.tasks.rerank import Rerank
 from fastbert.tasks.tag import Tag
-from fastbert.tasks.task import Objective, Task, label_names, named_labels
+from fastbert.tasks.task import Objective, Task, label_names
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "classify": Classify,
+    "multilabel": Multilabel,
     "regress": Regress,
     "tag": Tag,
     "choice": Choice,
@@ -46,18 +49,26 @@ class Start(NamedTuple):
     training: Any
     contents: dict[str, str]
     """Fingerprints, for a resumed run to check."""
+    heldout: Any = None
+    """The task of the rows that were set aside, if any were."""
 
 
 def objective_of(config: Any) -> type[Objective]:
     """That which a saved model's head is for."""
     kind = next((kind for kind in OBJECTIVES.values() if kind.head == loading.saved_head(config)), Fill)
-    return Regress if kind is Classify and config.num_labels == 1 else kind
+    if kind is Classify and config.problem_type == Multilabel.problem_type:
+        return Multilabel
+    if kind is Classify and config.num_labels == 1:
+        return Rerank if Options.load(config, config.name_or_path).reranks else Regress
+    return kind
 
 
 def load_splitter(name: str, config: Any, seq_len: int | None, masks: bool = False) -> Splitter:
     tokenizer = load_tokenizer(name)
     if seq_len is None:
-        seq_len = min(tokenizer.model_max_length, loading.usable_positions(config))
+        seq_len = min(
+            Options.load(config, name).seq_len or tokenizer.model_max_length, loading.usable_positions(config)
+        )
     require(seq_len >= SHORTEST_SEQUENCE, f"--seq_len must be at least {SHORTEST_SEQUENCE}, not {seq_len}")
     loading.check_fits(config, name, seq_len, len(tokenizer), pairs=False)
     return Splitter(tokenizer, seq_len, masks)
@@ -68,10 +79,14 @@ def load_trained(
 ) -> tuple[Any, Objective]:
     """A model to use as it is. `source` is then read as the model remembers, or as `given`."""
     kind = objective_of(config)
+    if "stride" in given:
+        require(kind.takes_stride, f"--stride is for classes, tags and questions, and --model {name} is for none")
+        given["windows"] = True
     source.options, source.model_labels = replace(Options.load(config, name), **given), label_names(config)
     several = config.problem_type == "regression" and config.num_labels > 1
     require(not several, f"--model {name} gives several numbers for a text, and only one is supported")
     objective = kind(config, load_splitter(name, config, seq_len, kind.reads_masks))
+    _say_stride(objective, given.get("stride"))
     model, fresh = loading.load_model(loading.model_class(config, kind.head), name, config)
     if isinstance(objective, Fill):
         objective.nsp = has_trained_nsp(model, fresh)
@@ -86,50 +101,59 @@ def has_trained_nsp(model: Any, fresh: set[str]) -> bool:
     return loading.has_next_sentence(model.config) and not any(key.startswith(prefixes) for key in fresh)
 
 
-def _kept_labels(earlier: Any, kind: type[Objective], names: list[str]) -> list[str] | None:
-    """The labels in the order of the model's own head, if that is for the same objective and labels."""
-    if objective_of(earlier) is not kind:
-        return None
-    if kind not in (Classify, Tag):
-        return names
-    spellings = {label_key(name).removeprefix("label_"): name for name in names}
-    own = [label_key(name).removeprefix("label_") for name in label_names(earlier)]
-    return [spellings[key] for key in own] if sorted(own) == sorted(spellings) and len(own) == len(names) else None
+def _say_stride(objective: Objective, stride: int | None) -> None:
+    """A step of more than a window would skip text, and tags and answers need half a window of context."""
+    half = not isinstance(objective, Classify)
+    if stride and stride > (longest := objective.splitter.room(1) // (1 + half)):
+        log.info(
+            "windows start at most %d tokens apart, which is %sa window, whatever --stride", longest, "half " * half
+        )
+
+
+def _set_aside(kind: type[Objective], records: list[Any], source: TaskSource) -> tuple[list[Any], list[Any]]:
+    """Those to train on, and those to score on."""
+    rows, advice = kind.heldout_rows(records), "give --dev FILE to score on other data"
+    if rows:
+        held = f"{len(rows):,} of the {len(records):,} rows of {source.name} are held out to score on"
+        log.warning("%s, by label and with copies kept together: %s, or --dev none to train on all", held, advice)
+    else:
+        log.warning("%s has too few different rows to hold any out, so nothing is scored: %s", source.name, advice)
+    return [record for row, record in enumerate(records) if row not in rows], [records[row] for row in sorted(rows)]
 
 
 def start_training(
-    kind: type[Objective], name: str, source: TaskSource, *, seq_len: int, stride: int, dropout: float | None, seed: int
-) -> Start:
+    kind: type[Objective], name: str, source: TaskSource, *, seq_len: int, stride: int | None, dropout: float | None,
+    seed: int, hold_out: bool = False,
+) -> Start:  # fmt: skip
     earlier = loading.load_config(name)
-    source.remember(stride=stride)
+    source.remember(seq_len=seq_len, stride=stride or Options.stride, windows=bool(stride))
     records = list(kind.read(source))
     source.require_examples(len(records))
-    changes: dict[str, Any] = {"problem_type": None} | kind.head_settings(records, source)
-    if kept := _kept_labels(earlier, kind, list(changes["label2id"])):
-        changes |= named_labels(kept)
-        source.remember(sorted_labels=Options.load(earlier, name).sorted_labels)
-    config = loading.load_config(name, **changes)
+    head = choose_head(kind, earlier, name, records, source)
+    kind, config = head.kind, loading.load_config(name, **head.changes)
     if dropout is not None:
         loading.set_dropout(config, dropout)
-    splitter = load_splitter(name, config, seq_len)
-    training = Task(kind(config, splitter), records, source, seed)
+    objective = kind(config, splitter := load_splitter(name, config, seq_len))
+    _say_stride(objective, stride)
+    records, held = _set_aside(kind, records, source) if hold_out else (records, [])
+    training = Task(objective, records, source, seed)
+    heldout = Task(objective, held, _read_as(training, source.heldout_part())) if held else None
     source.options.save(config)
     torch.default_generator.manual_seed(seed)
     model, fresh = loading.load_model(
         loading.model_class(config, kind.head), name, config, ignore_mismatched_sizes=True
     )
     contents = model_fingerprint(name, model, fresh) | tokenizer_fingerprint(splitter.tokenizer)
-    if kept:
-        log.info("--model %s has a head for this task, which goes on learning", name)
-    else:
+    announce(head, earlier, config, name)
+    if not head.kept:
         loading.reset_head(model)
-    _tokenize_as_trained(splitter.tokenizer, seq_len, words=kind is Tag)
-    return Start(model, training, contents)
+    _tokenize_as_trained(splitter.tokenizer, seq_len, loading.usable_positions(config), words=kind is Tag)
+    return Start(model, training, contents, heldout)
 
 
-def _tokenize_as_trained(tokenizer: Any, seq_len: int, words: bool) -> None:
-    """So that transformers gives the saved model what training did: texts cut there, and a space before each word."""
-    tokenizer.model_max_length = seq_len
+def _tokenize_as_trained(tokenizer: Any, seq_len: int, positions: int, words: bool) -> None:
+    """So that transformers gives the saved model no more than fits, all that training did, and a space before words."""
+    tokenizer.model_max_length = min(max(tokenizer.model_max_length, seq_len), positions)
     if words and isinstance(splitting := tokenizer.backend_tokenizer.pre_tokenizer, ByteLevel):
         splitting.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
 
@@ -142,9 +166,14 @@ def scoring_task(objective: Objective, source: TaskSource, most: int | None = No
     return Task(objective, [records[number * len(records) // count] for number in range(count)], source)
 
 
+def _read_as(training: Task, source: TaskSource) -> TaskSource:
+    source.options, source.model_labels = training.examples.source.options, training.objective.label_names
+    return source
+
+
 def dev_task(training: Task, source: TaskSource) -> Task:
     """Its source is read as training's was."""
-    source.options, source.model_labels = training.examples.source.options, training.objective.label_names
+    _read_as(training, source)
     dev = scoring_task(training.objective, source)
     trained_on = {record.content for record in training.examples.records}
     for record in dev.examples.records:

@@ -8,22 +8,31 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.labels import class_names, class_numbers
+from fastbert.data.labelled.labels import class_names, class_numbers, label_key
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.labelled.tagged import Sentence, read_sentences, word_examples
 from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, token_logits
-from fastbert.tasks.metrics import TagScheme
+from fastbert.tasks.metrics import TagScheme, match_scores
+from fastbert.tasks.review import NOTHING, Review
 from fastbert.tasks.task import Objective, named_labels
+
+# A type, a start and an end: in words, or in characters where the data has spans.
+Entity = tuple[str, int, int]
 
 
 class Tag(Objective):
     head = "TokenClassification"
+    takes_stride = True
     read = staticmethod(read_sentences)
 
     @staticmethod
-    def head_settings(records: Sequence[Sentence], source: TaskSource) -> dict[str, Any]:
+    def labels_of(record: Sentence) -> Sequence[str]:
+        return record.tags
+
+    @classmethod
+    def head_settings(cls, records: Sequence[Sentence], source: TaskSource) -> dict[str, Any]:
         return named_labels(class_names([tag for record in records for tag in record.tags], source))
 
     def examples(self, records: Sequence[Sentence], source: TaskSource) -> Examples:
@@ -48,18 +57,54 @@ class Tag(Objective):
         scheme, certainties = TagScheme(self.label_names), _by_sentence(examples, outputs.softmax(1).amax(1).tolist())
         for record, tags, scores in zip(examples.records, self._tags(examples, outputs), certainties, strict=True):
             answer: dict[str, Any] = {"words": record.words, "tags": tags, "scores": scores}
+            answer["offsets"] = characters = list(map(list, record.characters()))
             if scheme.marks_entities:
-                answer["entities"] = list(_described(record, scheme.entities(tags), scores))
+                answer["entities"] = list(_described(record.text, characters, scheme.entities(tags), scores))
             yield answer
 
+    def _compared(self, examples: Examples, outputs: Tensor) -> Iterator[tuple[Sentence, set[Entity], set[Entity]]]:
+        """Each sentence's right entities and the model's. Where tags mark none, each word stands for one."""
+        names, numbers = [*self.label_names, *examples.source.unseen_labels], examples.token_labels[examples.is_read]
+        scheme, gold = TagScheme(self.label_names), _by_sentence(examples, [names[n] for n in numbers.tolist()])
+        spelled = {label_key(kind): kind for name in reversed(names) for kind, _, _ in scheme.entities([name])}
+        for record, *sides in zip(examples.records, gold, self._tags(examples, outputs), strict=True):
+            if not scheme.marks_entities:
+                yield record, *({(tag, n, n + 1) for n, tag in enumerate(tags)} for tags in sides)  # type: ignore[misc]
+                continue
+            wanted, given = (set(scheme.entities(tags)) for tags in sides)
+            if record.spans is not None:
+                # By characters, so that an entity which no words can spell counts as missed.
+                words = record.characters()
+                wanted = {(spelled.get(label_key(kind), kind), start, end) for kind, start, end in record.spans}
+                given = {(kind, words[first][0], words[end - 1][1]) for kind, first, end in given}
+            yield record, wanted, given
+
     def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
-        names, numbers = self.label_names, examples.token_labels[examples.is_read]
-        scheme, accuracy = TagScheme(names), {"accuracy": float(np.mean(outputs.argmax(1).numpy() == numbers))}
-        if not scheme.marks_entities:
+        accuracy = {"accuracy": float(np.mean(outputs.argmax(1).numpy() == examples.token_labels[examples.is_read]))}
+        if not TagScheme(self.label_names).marks_entities:
             return accuracy
-        spelled = zip(numbers.tolist(), (tag for record in examples.records for tag in record.tags), strict=True)
-        gold = _by_sentence(examples, [names[number] if number < len(names) else tag for number, tag in spelled])
-        return scheme.scores(gold, self._tags(examples, outputs)) | accuracy
+        counts = [(len(a & b), len(a), len(b)) for _, a, b in self._compared(examples, outputs)]
+        return match_scores(*np.sum(counts, 0).tolist()) | accuracy
+
+    def review(self, examples: Examples, outputs: Tensor) -> Review:
+        review = Review()
+        for record, wanted, given in self._compared(examples, outputs):
+            review.count(*([kind for kind, _, _ in side] for side in (wanted, given, wanted & given)))
+            gold, found = ({(start, end): kind for kind, start, end in sorted(side)} for side in (wanted, given))
+            review.confusions.update((gold.get(extent, NOTHING), found.get(extent, NOTHING)) for extent in gold | found)
+            if wanted != given:
+                missed, extra = _quoted(record, wanted - given), _quoted(record, given - wanted)
+                review.add_mistake(record, missed=missed, wrongly_found=extra, text=record.text)
+        review.classes = sorted(review.wanted | review.given)
+        return review
+
+
+def _quoted(sentence: Sentence, entities: set[Entity]) -> list[list[str]]:
+    """The text and the type of each, in order."""
+    if sentence.spans is None:
+        words = sentence.characters()
+        entities = {(kind, words[first][0], words[end - 1][1]) for kind, first, end in entities}
+    return [[sentence.text[start:end], kind] for kind, start, end in sorted(entities, key=lambda x: (x[1:], x))]
 
 
 def _by_sentence(examples: Examples, values: list[Any]) -> list[list[Any]]:
@@ -68,9 +113,9 @@ def _by_sentence(examples: Examples, values: list[Any]) -> list[list[Any]]:
 
 
 def _described(
-    sentence: Sentence, entities: list[tuple[str, int, int]], scores: list[float]
+    text: str, characters: list[list[int]], entities: list[Entity], scores: list[float]
 ) -> Iterator[dict[str, Any]]:
-    characters = sentence.characters()
     for kind, first, end in entities:
-        text = sentence.text[characters[first][0] : characters[end - 1][1]]
-        yield {"type": kind, "text": text, "start": first, "end": end, "score": float(np.mean(scores[first:end]))}
+        start_char, end_char = characters[first][0], characters[end - 1][1]
+        entity = {"type": kind, "text": text[start_char:end_char], "start": first, "end": end}
+        yield entity | {"start_char": start_char, "end_char": end_char, "score": float(np.mean(scores[first:end]))}

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from fastbert.data.labelled.examples import Examples
+from fastbert.data.labelled.heldout import heldout_rows
 from fastbert.data.labelled.inputs import Splitter
+from fastbert.data.labelled.labels import label_key
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.ragged import cumulative, ranges
 from fastbert.errors import require
 from fastbert.model.batch import Batch
 from fastbert.model.loading import Head
+from fastbert.tasks.review import Review
 
 Outputs = Sequence[tuple[np.ndarray, Tensor]]
 
@@ -28,7 +31,10 @@ class Objective:
     """
 
     head: ClassVar[Head | None]
+    problem_type: ClassVar[str | None] = None
+    """What transformers calls the loss of a head for sequences."""
     reads_masks: ClassVar[bool] = False
+    takes_stride: ClassVar[bool] = False
     pooled = False
     """There is one output for each example, in place of one for each row that the head reads."""
 
@@ -41,7 +47,17 @@ class Objective:
         raise NotImplementedError
 
     @staticmethod
-    def head_settings(records: Sequence[Any], source: TaskSource) -> dict[str, Any]:
+    def labels_of(record: Any) -> Sequence[str]:
+        """The classes that a record is an example of."""
+        return ()
+
+    @classmethod
+    def heldout_rows(cls, records: Sequence[Any]) -> set[int]:
+        labels = [set(map(label_key, cls.labels_of(record))) for record in records]
+        return heldout_rows([record.content for record in records], labels)
+
+    @classmethod
+    def head_settings(cls, records: Sequence[Any], source: TaskSource) -> dict[str, Any]:
         """What the config of a model trained on these records must say."""
         return named_labels(["LABEL_0", "LABEL_1"])
 
@@ -60,6 +76,9 @@ class Objective:
         raise NotImplementedError
 
     def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
+        raise NotImplementedError
+
+    def review(self, examples: Examples, outputs: Tensor) -> Review:
         raise NotImplementedError
 
     @property
@@ -125,7 +144,7 @@ class Task:
             counts=(len(numbers if labels is None else labels),),
             read_rows=rows,
             token_labels=labels,
-            targets=None if examples.targets is None else examples.targets[numbers],
+            targets=examples.batch_targets(numbers),
             cu_choices=None if examples.choices is None else cumulative(counts),
         )
 
@@ -142,6 +161,9 @@ class Task:
         numbers = np.concatenate([numbers for numbers, _ in outputs])
         real = torch.cat([rows[: counts[numbers].sum()] for numbers, rows in outputs])
         return real[ranges(cumulative(counts[numbers])[np.argsort(numbers)], counts)]
+
+    def review(self, outputs: Outputs) -> Review:
+        return self.objective.review(self.examples, self.in_order(outputs))
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         """If any output is not finite, no score is."""

@@ -44,6 +44,9 @@ class Record:
             version, settings = stored["format_version"], stored["settings"]
             require(version <= FORMAT_VERSION, f"{path} has format version {version}: upgrade fastbert to read it")
             record = cls({**settings}, {**stored["contents"]}, stored.get("steps"), {**(stored.get("crc32") or {})})
+            # The first release recorded a stride even for the tasks that then read no windows.
+            if "class_weights" not in settings and settings.get("task") in ("classify", "regress", "choice"):
+                record.settings["stride"] = None
             counts = [settings["batch_size"], record.steps or settings["steps"] or settings["epochs"]]
             if not all(isinstance(count, int) and count > 0 for count in counts):
                 raise ValueError("its numbers of steps and examples make no sense")

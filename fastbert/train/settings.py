@@ -24,8 +24,8 @@ FIRST_VALUES: dict[str, Any] = {
     "optimizer": "adamw", "beta1": 0.9, "beta2": 0.999, "eps": 1e-6, "weight_decay": 0.01, "max_grad_norm": 1.0,
     "warmup_steps": None, "final_lr": 0.0, "optimizer_from": None, "dropout": None, "seed": 0,
     "whole_word": False, "mask_rate": 0.15, "nsp": True,
-    "epochs": 3, "stride": 128, "text": [], "label": None, "header": None, "encoding": "utf-8",
-    "schedule": "linear", "decay_share": 0.3, "init": "paper", "metric": None, "patience": None,
+    "epochs": 3, "stride": None, "text": [], "label": None, "header": None, "encoding": "utf-8",
+    "schedule": "linear", "decay_share": 0.3, "init": "paper", "class_weights": None, "metric": None, "patience": None,
     "label_names": [], "delimiter": GUESSED, "quoted": GUESSED, "no_label": GUESSED, "choice_label": GUESSED,
 }  # fmt: skip
 # These have no one default, and every run.json has them.

@@ -106,7 +106,7 @@ def test_a_head_goes_on_only_for_its_own_labels_in_its_own_order(tuned, save, tm
     labels = {"id2label": dict(enumerate("cab")), "label2id": {"c": 0, "a": 1, "b": 2}}
     (folder / "config.json").write_text(json.dumps(config | labels))
     head = load_file(folder / "model.safetensors")["classifier.weight"]
-    for names, kept, order in [("abc", True, "cab"), ("xyz", False, "xyz"), ("ab", False, "ab")]:
+    for names, kept, order in [("abc", True, "cab"), ("xyz", False, "xyz"), ("ab", True, "cab"), ("ax", False, "ax")]:
         path = save("t.csv", "text,label\n" + "".join(f"the cat,{name}\n" for name in names))
         model, _ = start("classify", folder, path)
         assert (torch.equal(model.classifier.weight, head), "".join(model.config.id2label.values())) == (kept, order)

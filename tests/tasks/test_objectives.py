@@ -21,6 +21,8 @@ def perfect_logits(name, task, batch):
     """From the targets that the loss would get."""
     if name == "regress":
         return batch.targets[:, None]
+    if name == "multilabel":
+        return 20.0 * batch.targets - 10
     if name == "qa":
         return torch.zeros(len(batch.input_ids), 2).scatter(0, batch.targets + batch.cu_seqlens[:-1, None], 20)
     if name == "choice":
@@ -96,6 +98,9 @@ def stock_loss(name, model, tokenizer, record):
     if name == "choice":
         inputs = tokenizer([record.texts[0]] * 3, record.texts[1:], padding=True, return_tensors="pt")
         return model(**{key: rows[None] for key, rows in inputs.items()}, labels=torch.tensor([int(record.label)])).loss
+    if name == "multilabel":
+        wanted = torch.tensor([[float(label in record.label) for label in model.config.label2id]])
+        return model(**tokenizer(*record.texts, return_tensors="pt"), labels=wanted).loss
     label = float(record.label) if name == "regress" else model.config.label2id[record.label]
     return model(**tokenizer(*record.texts, return_tensors="pt"), labels=torch.tensor([label])).loss
 

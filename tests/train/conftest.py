@@ -82,8 +82,9 @@ def finetune(start, tmp_path):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    """Drawing the loss takes longer than all the steps of a short run."""
+    """Drawing takes longer than all the steps of a short run."""
     monkeypatch.setattr(RunLog, "_draw", lambda _: None)
+    monkeypatch.setattr("fastbert.infer.review_files.draw_confusions", lambda *_: None)
 
 
 @pytest.fixture

@@ -25,6 +25,9 @@ TEXTS = [
     ("text",),
     ("sentence",),
     ("texta",),
+    ("query", "passage"),
+    ("query", "document"),
+    ("question", "passage"),
 ]
 LABELS = ["goldlabel", "label", "labels", "isduplicate"]
 # These are taken only where a table has just one of them.
@@ -32,6 +35,8 @@ LIKELY_LABELS = ["quality", "score", "target", "class", "category", "sentiment",
 IDS = ["id", "idx", "index"]
 CHOICE = re.compile(r"(ending|choice|option|answer)(\d+|[a-h])|endings|choices|options")
 KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS, "passage", "sent1"}
+FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "false", "no", "n"], False)
+SEVERAL_LABELS = "if a text may have several labels, train with --task multilabel"
 log = logging.getLogger(__name__)
 
 
@@ -161,6 +166,16 @@ class Columns:
         values = self.values(column)
         return 2 * sum(bool(re.fullmatch(r"\d([.,]0+)?", value)) for value in values) > len(values)
 
+    def flags(self, among: Sequence[int], rows: Sequence[Row]) -> list[int]:
+        """The columns that say yes or no. One with a few other values is among them, so that those are reported."""
+
+        def says(column: int) -> bool:
+            values = [str(row.cells[column]).strip().casefold().removesuffix(".0") for row in rows]
+            values = [value for value in values if value not in ("", "none", "nan", "-1")]
+            return sum(value in FLAGS for value in values) > 0.9 * len(values)
+
+        return list(filter(says, among))
+
     def label(self, texts: Sequence[int]) -> int:
         if self.source.label:
             found = [self.find(self.source.label, "--label")]
@@ -173,5 +188,6 @@ class Columns:
             # CoLA and CODAH have no header, and one column of digits among other codes.
             found = [n for n in found if self._is_digits(n)]
         if len(found) != 1 or found[0] in texts:
-            self.refuse("it is not clear which column holds the label", "--label")
+            several = f", or {SEVERAL_LABELS}" * (len(self.flags(found, self.table.sample)) > 1)
+            self.refuse("it is not clear which column holds the label", f"--label{several}")
         return found[0]

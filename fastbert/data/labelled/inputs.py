@@ -161,6 +161,6 @@ def _pieces(text: str) -> Iterator[str]:
     return (piece[0] for piece in re.finditer(r".{1,50000}(?:[^ ]{1,50000})?", text, re.DOTALL))
 
 
-def window_starts(length: int, room: int, stride: int) -> list[int]:
-    """Windows of `room` tokens that cover `length`. Each overlaps the next by at least half."""
-    return [*range(0, length - room, max(1, min(stride, room // 2))), max(length - room, 0)]
+def window_starts(length: int, room: int, stride: int, overlap: bool = True) -> list[int]:
+    """Windows of `room` tokens that cover `length`. With `overlap`, each shares at least half with the next."""
+    return [*range(0, length - room, max(1, min(stride, room // 2 if overlap else room))), max(length - room, 0)]

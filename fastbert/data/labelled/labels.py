@@ -10,8 +10,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from fastbert.data.labelled.columns import SEVERAL_LABELS
 from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts, read_texts
+from fastbert.data.labelled.texts import Texts, literal, read_texts
 from fastbert.data.read.header import NUMBER
 from fastbert.errors import InputError, require
 
@@ -20,6 +21,10 @@ LARGEST = 1e15
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # What data sets put where a row has no label, as `label_key` spells it.
 PLACEHOLDERS = frozenset(["-1", "-100", "-", "--", "?", "na", "n/a", "null", "\\n"])
+YES = frozenset(["1", "+1", "+", "true", "t", "yes", "y", "positive", "pos", "relevant", "label_1", "是"])
+NO = frozenset(["0", "-1", "-", "false", "f", "no", "n", "negative", "neg", "irrelevant", "label_0", "否"])
+# What stands between joined labels. The first that a file has is its separator.
+SEPARATORS = "|\n;\N{FULLWIDTH SEMICOLON},\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}"
 log = logging.getLogger(__name__)
 
 
@@ -48,6 +53,42 @@ def _number(text: str) -> float:
 
 def _listed(labels: Iterable[str]) -> str:
     return str(list(labels))[:200]
+
+
+def plainly_positive(names: Sequence[str]) -> int | None:
+    """Of two classes, the one that says yes where the other says no: 1 beside 0, or spam beside not_spam."""
+    keys = list(map(label_key, names))
+    for number, (key, other) in enumerate([keys, keys[::-1]] if len(keys) == 2 else []):
+        if (key in YES and other in NO) or re.fullmatch(rf"(not?|non)[-_ ]?{re.escape(key)}", other):
+            return number
+    return None
+
+
+def split_labels(text: str, separator: str) -> list[str]:
+    """Chinese is typed with full-width and plain marks alike."""
+    alike = [mark for mark in SEPARATORS if label_key(mark) == label_key(separator) != ""] or [separator]
+    return [label for part in re.split("|".join(map(re.escape, alike)), text) if (label := part.strip())]
+
+
+def _refuse_label_sets(rows: Sequence[Texts], source: TaskSource) -> None:
+    """Each combination of labels would become a class."""
+    first = {label_key(row.label): row for row in reversed(rows)}
+    suspects = [key for key in first if isinstance(found := literal(key), list) and len(found) > 1]
+    suspects = suspects if all(key.startswith(("[", "{")) for key in first) else []
+    for mark in [*SEPARATORS, " "]:
+        parts = {key: split_labels(key, mark) for key in first}
+        joined = [key for key, own in parts.items() if len(own) > 1]
+        of_classes = [key for key in joined if all(part in first for part in parts[key])]
+        # Paths through a hierarchy share their parts too, but all have as many.
+        varied = len(set(map(len, parts.values()))) > 1 or any(set(own) <= {"0", "1"} for own in parts.values())
+        fewer = mark != " " and varied and len({part for own in parts.values() for part in own}) < len(first)
+        suspects += joined if fewer else of_classes if 2 * len(of_classes) > len(joined) + 2 * (mark == " ") else []
+    if suspects:
+        row = first[suspects[-1]]
+        raise InputError(
+            f"{source.name}, {row.where}: {row.label[:80]!r} looks like several labels: {SEVERAL_LABELS}. "
+            "If it is one class, list the classes with --label_names"
+        )
 
 
 def declared_absent(source: TaskSource) -> set[str]:
@@ -93,6 +134,8 @@ def read_classes(source: TaskSource) -> Iterable[Texts]:
         return read_texts(source)
     rows, absent = list(read_texts(source)), declared_absent(source)
     known = set(map(label_key, [*source.model_labels, *source.label_names]))
+    if source.training and not known:
+        _refuse_label_sets(rows, source)
     if not absent:
         guess = source.training and not known
         absent = _placeholders_among({row.label for row in rows}, source) if guess else set(PLACEHOLDERS - known)
@@ -112,9 +155,11 @@ def class_names(labels: Sequence[str], source: TaskSource) -> list[str]:
     counts = count_labels(labels)
     described = ", ".join(f"{name!r} ({count:,})" for name, count in list(counts.items())[:30])
     log.info("%s: %d labels: %s", source.name, len(counts), described)
-    require(len(counts) > 1, f"{source.name} has only the label {labels[0]!r}, and training needs two or more")
+    require(labels, f"{source.name} has no row with a label")
+    enough = len(counts) > 1 or source.declared_labels
+    require(enough, f"{source.name} has only the label {labels[0]!r}, and training needs two or more")
     source.remember(sorted_labels=not source.label_names)
-    names = source.label_names or list(counts)
+    names = source.label_names or list(count_labels(source.declared_labels) or counts)
     require(len(set(names)) == len(names), f"{source.name}: the labels {_listed(names)} have a name twice")
     keys = set(map(label_key, names))
     others = [label for label in counts if label_key(label) not in keys]
@@ -158,10 +203,11 @@ def class_numbers(labels: Sequence[tuple[str, str]], names: Sequence[str], sourc
         f"{source.name} has none of the model's labels, which are {_listed(names)}; it has {_listed(distinct)}. "
         "If one side has numbers for the other's words, give --label_names",
     )
-    found = np.empty(len(labels), np.int64)
+    found, source.unseen_labels = np.empty(len(labels), np.int64), []
     for index, (where, label) in enumerate(labels):
         if (number := numbers[label]) is None:
             extra = unseen.setdefault(label_key(label), len(unseen))
+            source.unseen_labels += [label] * (extra == len(source.unseen_labels))
             what, number = f"the label {label!r}" if extra < 10 else "other labels", len(names) + extra
             source.note(f"uses of {what}, never seen in training, counted as wrong", where)
         found[index] = number

@@ -22,6 +22,15 @@ class Options:
     no_label: list[str] = field(default_factory=list)
     decimal_comma: bool = False
     choice_label: str | None = None
+    positive_class: int | None = None
+    """Of two classes, the one whose F1 is reported."""
+    reranks: bool = False
+    """Its one logit was trained on 0/1 labels."""
+    from_spans: bool = False
+    """It was trained on raw text, in which scripts that need no spaces were tagged a character at a time."""
+    seq_len: int | None = None
+    windows: bool = False
+    """A long text is classified from all its windows, and not cut."""
     stride: int = 128
     no_answer: bool = False
     max_answer_len: int = 30

@@ -20,7 +20,7 @@ class TextSettings(TableSettings):
 @dataclass(kw_only=True)
 class LabelSettings(TextSettings):
     label: str | None = None
-    """The column of labels, by name or by number from 1."""
+    """The column of labels, by name or by number from 1. For multilabel also several, joined by commas."""
     label_names: list[str] = field(default_factory=list, metadata={"help": NAMES_HELP})
     no_label: list[str] = field(default_factory=list, metadata={"help": NO_LABEL_HELP})
     choice_label: ChoiceLabel | None = None

@@ -1,6 +1,8 @@
 """A user's data as a task reads it: by the flags, and by what the model remembers of its training."""
 
+import copy
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,11 @@ class TaskSource(Source):
         self.label: str | None = getattr(settings, "label", None)
         self.label_names: list[str] = getattr(settings, "label_names", [])
         """What the data's labels 0, 1, ... stand for: by the flag, or once it is read by its schema."""
+        self.declared_labels: list[str] = []
+        """Those that have a column or a position in a vector, whether or not a row has them."""
+        self.unseen_labels: list[str] = []
+        """Those that the model lacks, which are numbered after its own."""
+        self.balanced = getattr(settings, "class_weights", None) == "balanced"
         self.options = Options()
         self.model_labels: Sequence[str] = ()
         self.tokens = self.unknown_tokens = 0
@@ -39,6 +46,13 @@ class TaskSource(Source):
     def remember(self, **found: Any) -> None:
         if self.training:
             self.options = replace(self.options, **found)
+
+    def heldout_part(self) -> "TaskSource":
+        """The source of the rows that are set aside from this one."""
+        part = copy.copy(self)
+        part.name, part.training, part.counts, part.first = f"{self.name}, held out", False, Counter(), {}
+        part.tokens = part.unknown_tokens = 0
+        return part
 
     def count_tokens(self, inputs: "Inputs", splitter: "Splitter") -> None:
         self.tokens += inputs.text_tokens

@@ -1,5 +1,6 @@
-"""Sentences of words with a tag each, from CoNLL files and from records, and plain text split into words."""
+"""Sentences of words with a tag each, from CoNLL files, from records, and from raw text with or without spans."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice, pairwise
@@ -14,13 +15,17 @@ from fastbert.data.labelled.examples import Examples
 from fastbert.data.labelled.inputs import Segments, Splitter, window_starts
 from fastbert.data.labelled.labels import declared_absent, label_key, named
 from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import read_texts
+from fastbert.data.labelled.spans import SPAN_COLUMNS, Span, holds_spans, read_spans, tags_of
 from fastbert.data.ragged import cumulative
 from fastbert.data.read.files import SAMPLE_ROWS, read_lines
-from fastbert.data.read.table import RECORD_FORMATS
+from fastbert.data.read.table import RECORD_FORMATS, Row
 from fastbert.errors import require
 
 CHINESE = f"[{HAN}]"
+# Kana, Hangul and Thai, each with its marks. Entities in them often start or end where there is no space.
+UNSPACED = (
+    "[\u3041-\u30ff\uff66-\uff9d\uac00-\ud7a3\u0e01-\u0e5b][\u3099\u309a\uff9e\uff9f\u0e31\u0e34-\u0e3a\u0e47-\u0e4e]*"
+)
 ENDS_WITH_TAG = re.compile(r"[ \t](O|[BIESLUM]-\S+|\S+-[BIESLUM])\s*$")
 COMMENT = re.compile(r"-DOCSTART-|# \S+ = ")
 
@@ -32,6 +37,8 @@ class Sentence(NamedTuple):
     tags: list[str]
     text: str
     """Holds the words in order."""
+    spans: list[Span] | None = None
+    """The right entities, where the data gives them by their characters."""
 
     @property
     def content(self) -> tuple[str, ...]:
@@ -54,9 +61,13 @@ def _from_words(where: str, identity: dict[str, Any], words: list[str], tags: li
     return Sentence(where, identity, words, tags, "".join(parts))
 
 
-def _from_text(where: str, identity: dict[str, Any], text: str) -> Sentence:
-    spaced = re.sub(CHINESE, r" \g<0> ", text)
-    return Sentence(where, identity, [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)], [], text)
+def _from_text(source: TaskSource, columns: Columns, row: Row, texts: Sequence[int]) -> Sentence:
+    """Every character keeps its position, so that offsets hold for the user's own text."""
+    cells = (x if isinstance(x := row.cells[n], str) else source.text(x, row.where) for n in texts)
+    text = re.sub("[\ud800-\udfff]", "\ufffd", " ".join(cells))
+    spaced = re.sub(f"{CHINESE}|{UNSPACED}" if source.options.from_spans else CHINESE, r" \g<0> ", text)
+    words = [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)]
+    return Sentence(row.where, columns.identity(row), words, [], text)
 
 
 def _column(source: TaskSource, role: str, wanted: str | None, width: int) -> int:
@@ -101,8 +112,34 @@ def _conll(source: TaskSource) -> Iterator[Sentence]:
         yield _from_words(where, {"row": number}, words, [row[tag] if len(row) == width > 1 else "" for row in rows])
 
 
-def _records(source: TaskSource) -> Iterator[Sentence]:
-    columns = Columns(source)
+def _span_column(columns: Columns) -> list[int]:
+    flag, sample = columns.source.label, columns.table.sample
+    named = [columns.names.index(name) for name in SPAN_COLUMNS if name in columns.names]
+    wanted = [columns.find(flag, "--label")] if flag else [*columns.trained("label"), *named]
+    wanted = wanted or ([] if any(columns.names) else [len(columns.names) - 1])
+    found = [n for n in wanted if any(holds_spans(row.cells[n]) for row in sample)]
+    # The first rows may have no entity.
+    found = found or [n for n in wanted if all(row.cells[n] in ([], "[]") for row in sample)]
+    has_words = any(name in columns.names for name in ("tokens", "words")) and "nertags" in columns.names
+    return found[:1] if flag or not has_words else []
+
+
+def _with_spans(source: TaskSource, columns: Columns, label: list[int]) -> Iterator[Sentence]:
+    texts = columns.texts() if any(columns.names) or source.settings.text else [0]
+    require(len(texts) == 1, f"{source.name}: spans count the characters of one text: choose it with --text")
+    columns.settle(texts, label)
+    source.remember(from_spans=True)
+    for row in columns.table.rows:
+        sentence = _from_text(source, columns, row, texts)
+        if row.cells[label[0]] is None:
+            source.note("texts whose entities are missing, taken to have none", row.where)
+        spans = sorted(set(read_spans(source, row.where, sentence.text, row.cells[label[0]])))
+        yield sentence._replace(tags=tags_of(source, row.where, sentence.characters(), spans), spans=spans)
+    # They named the entities' types, and the model's labels are tags.
+    source.label_names = []
+
+
+def _records(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
     # In Python, a sentence may be the tuple (words, tags).
     first, second = (
         (["1"], ["2"]) if columns.names == ["", ""] and isinstance(columns.table.sample[0].cells[0], list) else ([], [])
@@ -111,31 +148,52 @@ def _records(source: TaskSource) -> Iterator[Sentence]:
     layouts, given = [["ner_tags"], ["tags"], ["labels"], ["ner"]], [source.label] if source.label else second
     tags = columns.named(given, "label", layouts) if source.labelled else []
     columns.settle(words, tags)
+    raw = columns.names.index("text") if "text" in columns.names else words[0]
     for row in columns.table.rows:
-        where, identity = row.where, columns.identity(row)
         if isinstance(row.cells[words[0]], str) and not tags:
-            yield _from_text(where, identity, source.text(row.cells[words[0]], where))
+            yield _from_text(source, columns, row, words)
             continue
-        lists = [row.cells[column] or [] for column in words + tags]
-        require(all(isinstance(x, list) for x in lists), f"{source.name}, {where}: words and tags must be lists")
+        where, lists = row.where, [row.cells[column] or [] for column in words + tags]
+        refusal = f"{source.name}, {where}: words and tags must be lists, or a text must have `entities` with spans"
+        require(all(isinstance(x, list) for x in lists), refusal)
         texts = [[source.text(value, where) for value in values] for values in lists]
-        yield _from_words(where, identity, texts[0], texts[1] if tags else [])
+        sentence = _from_words(where, columns.identity(row), texts[0], texts[1] if tags else [])
+        yield _in_text(sentence, row.cells[raw])
+
+
+def _in_text(sentence: Sentence, text: Any) -> Sentence:
+    """A record may have its raw text beside its words. Offsets then count in that."""
+    if isinstance(text, str) and "".join(text.split()) == "".join(sentence.words):
+        with contextlib.suppress(ValueError):
+            sentence._replace(text=text).characters()
+            return sentence._replace(text=text)
+    return sentence
+
+
+def _raw_texts(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
+    columns.settle(texts := columns.texts(), [])
+    return (_from_text(source, columns, row, texts) for row in columns.table.rows)
 
 
 def _is_conll(source: TaskSource) -> bool:
-    if source.labelled or source.suffix not in (".txt", ".tsv", ".csv"):
+    if source.suffix not in (".txt", ".tsv", ".csv"):
         return True
     lines = list(islice(filter(str.strip, read_lines(source.files[0], source.settings.encoding)), SAMPLE_ROWS))
+    if source.labelled:
+        return not any(re.search(r"\[\s*([\[(]\s*\d+\s*,|{\s*[\"'])", line) for line in lines)
     return 2 * sum(bool(ENDS_WITH_TAG.search(line)) for line in lines) > len(lines)
 
 
 def read_sentences(source: TaskSource) -> Iterator[Sentence]:
-    if source.memory or source.suffix in RECORD_FORMATS:
-        sentences = _records(source)
-    elif _is_conll(source):
+    has_records, source.keeps_spaces = source.memory or source.suffix in RECORD_FORMATS, True
+    if not has_records and _is_conll(source):
         sentences = _conll(source)
     else:
-        sentences = (_from_text(row.where, row.identity, " ".join(row.texts)) for row in read_texts(source))
+        columns = Columns(source)
+        if source.labelled and (label := _span_column(columns)):
+            sentences = _with_spans(source, columns, label)
+        else:
+            sentences = (_records if has_records or source.labelled else _raw_texts)(source, columns)
     if not source.labelled:
         yield from sentences
         return

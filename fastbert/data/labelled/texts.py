@@ -1,12 +1,16 @@
 """A table's rows as texts with a label: one text, a pair, or a prompt and its choices."""
 
+import ast
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from fastbert.data.labelled.columns import Columns
+from fastbert.data.labelled.columns import SEVERAL_LABELS, Columns
 from fastbert.data.labelled.source import TaskSource
+from fastbert.errors import InputError
 
 # What pandas and spreadsheets write where a value is missing.
 NO_VALUE = re.compile(r"|nan|NaN|<NA>|#N/A|#[A-Z/0]+[!?]")
@@ -16,12 +20,26 @@ class Texts(NamedTuple):
     where: str
     identity: dict[str, Any]
     texts: list[str]
-    label: str
+    label: Any
+    """A string, or a list of them where a text may have several."""
 
     @property
     def content(self) -> tuple[str, ...]:
         """All that the model is shown."""
         return tuple(self.texts)
+
+
+def literal(cell: Any) -> Any:
+    """A list or a record that a table holds as text, as JSON or Python spells it. Anything else stays as it is."""
+    if isinstance(cell, str) and (text := cell.strip())[:1] + text[-1:] in ("[]", "{}", "()"):
+        # NumPy prints no commas, and Python would join its strings.
+        for parse, spelled in ((json.loads, text), (ast.literal_eval, re.sub(r"(?<=['\"])\s+(?=['\"])", ",", text))):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(spelled)
+                return list(value) if isinstance(value, tuple | set) else value
+        if text[0] != "(" and not re.search("[][{}]", text[1:-1]):
+            return re.split("," if "," in text else r"\s+", text[1:-1].strip())
+    return cell
 
 
 def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:
@@ -36,6 +54,8 @@ def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:
         where, cells = row.where, row.cells
         values = [cells[n] if choices and isinstance(cells[n], list) else [cells[n]] for n in wanted]
         first, *others = [source.text(value, where) for value in chain(*values)] or [""]
+        if label and not choices and isinstance(cells[label[0]], list | dict):
+            raise InputError(f"{source.name}, {where}: found a list in place of one label: {SEVERAL_LABELS}")
         start, answer = (source.text(cells[found[0]], where) if found else "" for found in (opening, label))
         texts = [first, *(f"{start} {text}".strip() if text else "" for text in others)]
         if source.labelled and (NO_VALUE.fullmatch(answer) or not any(texts)):

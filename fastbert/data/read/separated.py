@@ -27,13 +27,17 @@ class Cells(NamedTuple):
     """Empty for a blank line."""
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str, quoted: bool, skips_spaces: bool = True) -> Iterator[list[str]]:
     csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter or NO_DELIMITER, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+    return csv.reader(
+        lines, delimiter=delimiter or NO_DELIMITER, quoting=quoting, skipinitialspace=skips_spaces, strict=True
+    )  # type: ignore[arg-type]
 
 
-def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str], list[str] | None]]:
+def _parse(
+    lines: Iterable[str], delimiter: str, quoted: bool, skips_spaces: bool = True
+) -> Iterator[tuple[int, list[str], list[str] | None]]:
     """For each row: its line's number, its lines, and its cells, or None if its quotes are broken."""
     taken: list[str] = []
 
@@ -46,7 +50,7 @@ def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple
             taken.append(line)
             yield line
 
-    rows = _reader(tap(), delimiter, quoted)
+    rows = _reader(tap(), delimiter, quoted, skips_spaces)
     number = 1
     while True:
         try:
@@ -181,7 +185,12 @@ def _is_quoted(path: Path, encoding: str, delimiter: str, width: int, note: Call
 
 
 def read_cells(
-    path: Path, settings: TableSettings, names: Names, fewest_columns: int, note: Callable[[str, int], None]
+    path: Path,
+    settings: TableSettings,
+    names: Names,
+    fewest_columns: int,
+    note: Callable[[str, int], None],
+    keep_spaces: bool = False,
 ) -> Iterator[Cells]:
     lines = take_sample(filter(str.strip, read_lines(path, settings.encoding)), len)
     if settings.delimiter is None:
@@ -191,7 +200,9 @@ def read_cells(
     quoted = settings.quoted
     if quoted is None:
         quoted = _is_quoted(path, settings.encoding, delimiter, usual_width(_sample_rows(lines, delimiter)), note)
-    for number, taken, cells in _parse(read_lines(path, settings.encoding), delimiter, quoted):
+    # In `a, "b"` the space is no part of the cell.
+    skips_spaces = not keep_spaces or (quoted and any(f'{delimiter} "' in line for line in lines))
+    for number, taken, cells in _parse(read_lines(path, settings.encoding), delimiter, quoted, skips_spaces):
         if cells is None:
             raise InputError(
                 f"{path}, line {number}: its quotes do not pair up: mend them, or give --quoted false if they are text"
@@ -199,4 +210,4 @@ def read_cells(
         if delimiter and CODE_FENCE.fullmatch(taken[0]):
             continue
         blank = not taken[0].strip() and len(cells) < 2
-        yield Cells(number, [] if blank else [cell.strip() for cell in cells])
+        yield Cells(number, [] if blank else [cell if keep_spaces and cell.strip() else cell.strip() for cell in cells])

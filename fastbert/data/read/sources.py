@@ -36,6 +36,8 @@ class Source:
         self.settings = settings
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
+        self.keeps_spaces = False
+        """Whether the cells of a CSV file keep the spaces at their ends, as character offsets need."""
         self.files: list[Path] = []
         self.memory: Records | None = None
         if names := named_paths(data):

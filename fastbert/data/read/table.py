@@ -224,7 +224,7 @@ def _read_delimited(source: Source, path: Path, settings: TableSettings, names: 
     def note(what: str, line: int) -> None:
         source.note(what, where(line))
 
-    rest = _without_runs_of_blanks(read_cells(path, settings, names, 1 + labelled, note))
+    rest = _without_runs_of_blanks(read_cells(path, settings, names, 1 + labelled, note, source.keeps_spaces))
     sample = take_sample(rest, lambda row: _size(row.cells))
     header = find_header(path, [row.cells for row in sample], names, settings.header, labelled)
     start = 0 if header is None else header + 1
