@@ -9,7 +9,7 @@ from transformers import BertConfig, BertForPreTraining, BertForSequenceClassifi
 
 from benchmarks.floors import Shape
 from benchmarks.workloads import MRPC_DEVIATION, MRPC_MEAN, Workload
-from fastbert.data.ragged import offsets, ranges
+from fastbert.data.ragged import cumulative, ranges
 from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.model.batch import IGNORED
 from fastbert.model.loading import sized_config
@@ -44,7 +44,7 @@ def draw_examples(workload: Workload, number: int) -> MaskedExamples:
     """Random pairs. In fine-tuning `next_sentence_label` is the class. Inference has single texts, and no labels."""
     random = np.random.default_rng(number)
     lengths = draw_lengths(workload, random)
-    starts, positions = offsets(lengths)[:-1], ranges(lengths * 0, lengths)
+    starts, positions = cumulative(lengths)[:-1], ranges(lengths * 0, lengths)
     ids = random.integers(FIRST_WORD, new_config(workload).vocab_size, len(positions))
     ids[starts], ids[starts + lengths - 1] = CLS, SEP
     counts = np.rint(lengths * MASK_RATE).astype(np.int64) * (workload.job in ("pretrain", "dropin"))
@@ -57,7 +57,7 @@ def draw_examples(workload: Workload, number: int) -> MaskedExamples:
 
 
 def take(examples: MaskedExamples, numbers: np.ndarray) -> MaskedExamples:
-    rows = ranges(offsets(examples.lengths)[numbers], examples.lengths[numbers])
+    rows = ranges(cumulative(examples.lengths)[numbers], examples.lengths[numbers])
     labels, classes = _all_labels(examples)[rows], examples.next_sentence_label
     masked = np.flatnonzero(labels != IGNORED)
     ids, segments, lengths = examples.input_ids[rows], examples.token_type_ids[rows], examples.lengths[numbers]

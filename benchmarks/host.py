@@ -21,7 +21,7 @@ from benchmarks.workloads import HOST_CASES, HOST_JOBS, Workload
 
 Step = Callable[[], object]
 WARM_UP_STEPS = 4
-ENGINE_FLAGS = {
+ENGINE_FLAGS: dict[str, dict[str, int]] = {
     "engine": {"cuda_graphs": False},
     "engine-graphs": {"cuda_graphs": True},
     "deepspeed": {"cuda_graphs": False, "zero": 2},

@@ -77,7 +77,9 @@ def operator_launch(op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -
 def accessed_arguments(kernel: JITFunction, arguments: dict[str, Any]) -> list[str]:
     """Those that the kernel's code loads from, then those that it stores to."""
     descriptors = {name: value for name, value in arguments.items() if isinstance(value, TensorDescriptor)}
-    blocks = {name: triton_kernel_wrap.create_tma_stable_metadata(x.block_shape) for name, x in descriptors.items()}
+    blocks: Any = {
+        name: triton_kernel_wrap.create_tma_stable_metadata(x.block_shape) for name, x in descriptors.items()
+    }
     arguments = arguments | {name: descriptor.base for name, descriptor in descriptors.items()}
     accesses = triton_kernel_wrap.identify_accessed_tensors(kernel, arguments, blocks).read_writes
     reads, writes = ([access.name for access in side] for side in (accesses.reads, accesses.writes))
@@ -165,7 +167,7 @@ def rows(workload: str, system: str, by_part: bool) -> Iterator[Row]:
         step = repeatable(partial(counted.step, batch), warm_up=2)
         row = counted.notes | {"peak_bytes": torch.cuda.max_memory_allocated()}
         # A graph's replay does not show its launches.
-        countable = system != "eager" and "graphs" not in row.get("plan", "")
+        countable = system != "eager" and "graphs" not in counted.notes.get("plan", "")
         parts = traffic(step, shape_of(sizes, DTYPE.itemsize)) if countable else {}
     yield row | sum(parts.values(), Counter())
     for part, counts in sorted(parts.items(), key=lambda entry: -entry[1]["moved_bytes"]) if by_part else ():

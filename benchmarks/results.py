@@ -76,7 +76,7 @@ def record(
     parts: Sequence[Part], settings: ResultSettings, seconds: float = math.inf, part_seconds: float = math.inf
 ) -> None:
     """Prints the tables, and fails if anything did that is not a rival."""
-    null_gpu = [] if all(part.null_gpu is not None for part in parts) else None
+    null_gpu: list[str] | None = [] if all(part.null_gpu is not None for part in parts) else None
     path, parts = Path(settings.output), [replace(MACHINE, null_gpu=null_gpu), *parts]
     path.parent.mkdir(parents=True, exist_ok=True)
     result: dict[str, Any] = {"commit": settings.commit or current_commit(), "rows": []}

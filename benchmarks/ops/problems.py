@@ -13,7 +13,7 @@ import fastbert_kernels as ops
 from benchmarks.floors import Shape
 from benchmarks.systems.attention import cudnn, flash
 from benchmarks.timing import DEVICE, DTYPE
-from fastbert.data.ragged import offsets, ranges
+from fastbert.data.ragged import cumulative, ranges
 
 EPS = 1e-12
 
@@ -33,7 +33,7 @@ def leaf(*shape: int, scale: float = 1.0) -> Tensor:
 def attention(shape: Shape) -> Problem:
     """Each system gets the layout that suits it, and none pays for a conversion."""
     longest, qkv = int(shape.lengths.max()), leaf(shape.tokens, 3, shape.heads, shape.width // shape.heads)
-    cu_seqlens = torch.tensor(offsets(shape.lengths), dtype=torch.int32, device=DEVICE)
+    cu_seqlens = torch.tensor(cumulative(shape.lengths), dtype=torch.int32, device=DEVICE)
     real, ragged = torch.arange(longest, device=DEVICE) < cu_seqlens.diff()[:, None], shape.lengths.min() < longest
     rows = torch.tensor(np.argwhere(np.arange(longest) < shape.lengths[:, None]).T, device=DEVICE).unbind()
     table = qkv.new_zeros((*real.shape, *qkv.shape[1:])).index_put(rows, qkv.detach())

@@ -27,6 +27,8 @@ from fastbert.train.plan import Load
 from fastbert.train.ranks import join_ranks
 from fastbert.train.settings import EngineSettings
 
+FLAGS: dict[str, dict[str, int]] = {"fastbert-zero-2": {"zero": 2}, "fastbert-no-graphs": {"cuda_graphs": False}}
+
 
 def _class_batch(examples: MaskedExamples) -> Batch:
     ids, segments, lengths = examples.input_ids, examples.token_type_ids, examples.lengths
@@ -105,5 +107,4 @@ def choices_of(system: str) -> AbstractContextManager[object]:
 def new_system(name: str, model: Any, workload: Workload) -> System:
     if workload.job in ("dropin", "infer"):
         return (DroppedIn if workload.trains else DroppedInForward)(model, workload)
-    flags = {"fastbert-zero-2": {"zero": 2}, "fastbert-no-graphs": {"cuda_graphs": False}}.get(name, {})
-    return (OnEngine if workload.trains else Embedding)(model, workload, **flags)
+    return (OnEngine if workload.trains else Embedding)(model, workload, **FLAGS.get(name, {}))

@@ -8,9 +8,6 @@ def cumulative(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
-offsets = cumulative
-
-
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Each `arange(start, start + length)`, concatenated."""
     cu_lengths = cumulative(lengths)
