@@ -48,7 +48,7 @@ class LateLogits:
         raise TypeError(f"training skipped the logits: {REMEDY}")
 
 
-def _last_trained(module: nn.Module) -> list[Tensor]:
+def _last_trained(module: nn.Module) -> list[nn.Parameter]:
     """The last parameter that learns, if any does. Under LoRA that is a B matrix, which moves from the first step."""
     for child in reversed(module._modules.values()):
         if child is not None and (found := _last_trained(child)):
@@ -66,7 +66,7 @@ def _late_class(stock: Any, name: str) -> Any:
 
         def __post_init__(self) -> None:
             super().__post_init__()
-            vars(self)["built"] = True
+            self.built = True
 
         def read(self) -> Any:
             value = vars(self).get(name)

@@ -104,7 +104,7 @@ def check_known(module: nn.Module, known: Container[type] = KNOWN) -> None:
 
 def must_call(children: Mapping[str, Any]) -> set[nn.Module]:
     """The leaves among and under `children` that do more than apply their weights, and every module that holds one."""
-    found: set[nn.Module] = set()
+    found: set[Any] = set()
     for name, child in children.items():
         if child is None:
             continue
