@@ -1,4 +1,4 @@
-from fastbert.cli import main
+from fastbert.cli import run_as_process
 
 if __name__ == "__main__":
-    main()
+    run_as_process()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import io
 import logging
@@ -134,3 +135,16 @@ def main(
             sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
+
+
+def run_as_process() -> None:
+    """`main`, with savings in start-up that would be rude in somebody else's process."""
+    # Where these are installed, transformers imports them, and DeepSpeed through the first. No command uses them.
+    for name in ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    # A full collection walks the million objects that the imports make, and frees none of them.
+    gc.set_threshold(5000, 10, 1000)
+    try:
+        main()
+    finally:
+        gc.freeze()
