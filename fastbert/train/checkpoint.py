@@ -5,6 +5,7 @@ Nothing in one is pickled.
 
 import json
 import re
+import shlex
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -120,6 +121,15 @@ def find_optimizer_state(source: str) -> Path:
     folder = next(iter(listed(user_path(source) / "checkpoints")), user_path(source))
     require(not (reason := damage(folder)), f"--optimizer_from {source} has no usable checkpoint ({reason})")
     return folder
+
+
+def require_same_labels(folder: Path, config: Any) -> None:
+    """A run may have begun under a release that made another head from the same data."""
+    stored = list(json.loads((folder / "model/config.json").read_bytes()).get("id2label", {}).values())
+    labels = list(config.id2label.values())
+    reordered = stored != labels and sorted(stored) == sorted(labels)
+    advice = shlex.join(["--no_label", "", "--label_names", *stored])
+    require(len(stored) in (0, len(labels)) and not reordered, f"{folder} has other labels: to go on, add {advice}")
 
 
 def load(folder: Path, engine: Engine, weights: bool = True) -> None:

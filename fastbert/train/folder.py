@@ -112,7 +112,7 @@ class RunFolder:
                     return f"{path.relative_to(self.path)} is damaged"
         return checkpoint.damaged_file(self.path, expected)
 
-    def begin(self, model_bytes: int, checkpoint_bytes: int) -> Path | None:
+    def begin(self, config: Any, model_bytes: int, checkpoint_bytes: int) -> Path | None:
         """Readies the folder for training. Returns the checkpoint to go on from."""
         for folder in (self.path, self.checkpoints):
             remove_drafts(folder)
@@ -127,8 +127,10 @@ class RunFolder:
             for folder in self._listed():
                 if checkpoint.step_of(folder) > self.stable_until:
                     remove(folder)
+        if newest := self._newest_whole():
+            checkpoint.require_same_labels(newest, config)
         self._with_room(lambda: write_json(self.run_json, self.record.stored()))
-        return self._newest_whole()
+        return newest
 
     def _listed(self) -> list[Path]:
         return checkpoint.listed(self.checkpoints)

@@ -87,7 +87,7 @@ class _Report:
 class Loop:
     def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack) -> None:
         self.job, self.ranks, self.folder, settings = job, ranks, folder, folder.settings
-        resumed = ranks.on_leader(lambda: folder.begin(*job.sizes()))
+        resumed = ranks.on_leader(lambda: folder.begin(job.model.config, *job.sizes()))
         source = None if resumed else settings.optimizer_from
         inherited = ranks.on_leader(lambda: checkpoint.find_optimizer_state(source) if source else None)
 

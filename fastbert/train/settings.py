@@ -26,7 +26,7 @@ FIRST_VALUES: dict[str, Any] = {
     "whole_word": False, "mask_rate": 0.15, "nsp": True,
     "epochs": 3, "stride": None, "text": [], "label": None, "header": None, "encoding": "utf-8",
     "schedule": "linear", "decay_share": 0.3, "init": "paper", "class_weights": None, "metric": None, "patience": None,
-    "label_names": [], "delimiter": GUESSED, "quoted": GUESSED, "no_label": GUESSED, "choice_label": GUESSED,
+    "label_names": GUESSED, "delimiter": GUESSED, "quoted": GUESSED, "no_label": GUESSED, "choice_label": GUESSED,
 }  # fmt: skip
 # These have no one default, and every run.json has them.
 ALWAYS_RECORDED = frozenset(["model", "data", "task", "train", "dev", "steps", "batch_size", "lr", "seq_len"])

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 import signal
 
@@ -234,3 +235,18 @@ def test_a_newer_format_is_refused_and_kept(command, unfinished, refusal, name):
     edit(unfinished / name, lambda stored: stored.update(format_version=99))
     before = contents(unfinished)
     assert "format version 99: upgrade fastbert" in refusal(command()) and contents(unfinished) == before
+
+
+def test_a_run_that_took_a_placeholder_for_a_class_is_told_how_to_go_on(finetune, stop_at, refusal, tmp_path):
+    with (tmp_path / "labelled.csv").open("a") as data:
+        data.write("\nthe line,NA")
+    main([*finetune("whole", steps=3), "--no_label", ""])
+    stop_at([*finetune(steps=3), "--no_label", ""], 1)
+    # As the first release recorded it.
+    record = json.loads((path := tmp_path / "run/run.json").read_text())
+    del record["settings"]["no_label"], record["settings"]["label_names"]
+    path.write_text(json.dumps(record))
+    advice = refusal(finetune(steps=3)).split("add ")[1]
+    assert refusal([*finetune(steps=3), "--no_label", "", "--label_names", "value", "class", "NA"]).endswith(advice)
+    main([*finetune(steps=3), *shlex.split(advice)])
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
