@@ -6,7 +6,7 @@ import logging
 import math
 import signal
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,10 +17,10 @@ import torch
 from fastbert.errors import InputError, require
 from fastbert.train import best, checkpoint, record
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import Outputs, ScoringData, Share, TrainingData, ahead, all_outputs, make_share
+from fastbert.train.feed import Outputs, Share, ahead, all_outputs, make_share
 from fastbert.train.folder import RunFolder
+from fastbert.train.job import Job
 from fastbert.train.logs import Meter, RunLog
-from fastbert.train.plan import Load
 from fastbert.train.ranks import Ranks, named_failures
 from fastbert.train.settings import TrainSettings
 from fastbert.train.stopping import stop_request
@@ -31,43 +31,6 @@ MOST_SKIPPED = 30
 # Held-out examples that each rank tries the weights on before they are saved.
 TRIAL_EXAMPLES = 8
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Job:
-    model: Any
-    """A transformers BERT in fp32 on the host. Parameters that no loss reaches should be frozen."""
-    tokenizer: Any
-    training: TrainingData
-    heldout: ScoringData | None
-    """With none, nothing is scored, and the weights are tried on `training`, which must be ScoringData too."""
-    steps: int
-    seq_len: int
-    contents: dict[str, Any]
-    """For each setting that is a path, a fingerprint of what it holds."""
-    review: Callable[[Outputs, Path], dict[str, Any]] | None = None
-    """Describes the final model in the run's folder, from its held-out outputs. Returns what the results gain."""
-    selection: best.Selection | None = None
-    """How the best model is chosen, if one is kept. It needs `heldout`."""
-    initialize: Callable[[], None] | None = None
-    """Sets the model's first weights. Only the leader calls it, and not on resume."""
-
-    def load(self, batch_size: int) -> Load:
-        """From the first step's examples, so that it is the same on every start."""
-        numbers = self.training.step_numbers(1, batch_size)
-        sample = self.training.batch(numbers[:64])
-        labels = 0 if self.model.get_output_embeddings() is None else len(sample.token_labels)
-        return Load(self.seq_len, float(self.training.lengths(numbers).mean()), labels / len(sample.input_ids))
-
-    def sizes(self) -> tuple[int, int]:
-        """The bytes of the saved models, and of a checkpoint."""
-        weights = list(self.model.parameters())
-        model = 4 * sum(weight.numel() for weight in weights) + 24 * len(self.tokenizer)
-        moments = 8 * sum(weight.numel() for weight in weights if weight.requires_grad)
-        return model * (2 if self.selection else 1), model + moments
-
-    def continues_pretraining(self) -> bool:
-        return bool(self.model.name_or_path) and self.model.get_output_embeddings() is not None
 
 
 class _Report:

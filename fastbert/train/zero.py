@@ -66,16 +66,18 @@ class OnDeepSpeed(Unpartitioned):
             # The weights are in 16 bits all the same. DeepSpeed would wrap the optimizer in one with its own masters.
             config["bf16"]["enabled"] = config["fp16"]["enabled"] = False
         self.owns_group = not torch.distributed.is_initialized()
+        # Even a group of one listens, and would do so on the machine's public address.
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if self.owns_group else {}
         if self.owns_group:
-            torch.distributed.init_process_group(
-                ranks.backend, store=torch.distributed.HashStore(), rank=0, world_size=1
-            )
+            with _contained(**loopback):
+                store = torch.distributed.HashStore()
+                torch.distributed.init_process_group(ranks.backend, store=store, rank=0, world_size=1)
         # On a CPU this op takes a minute to compile, needs a C++ compiler, and leaves files in /dev/shm.
         # The table is set whole, because reading it would first try the compiler on every op.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         groups = _Groups([unit.flat for unit in model.to(plan.dtype).units])
         try:
-            with _contained(LOCAL_RANK=str(ranks.device.index or 0)):
+            with _contained(LOCAL_RANK=str(ranks.device.index or 0), **loopback):
                 self.engine, self.optimizer, *_ = deepspeed.initialize(model=model, optimizer=groups, config=config)
         except ValueError as error:
             self._leave_group()
@@ -110,7 +112,7 @@ class OnDeepSpeed(Unpartitioned):
     def _leave_group(self) -> None:
         if self.owns_group:
             (comm if comm.is_initialized() else torch.distributed).destroy_process_group()
-            comm.comm.cdb, self.owns_group = None, False
+            comm.comm.cdb, deepspeed.utils.groups._WORLD_GROUP, self.owns_group = None, None, False
 
 
 class Replicated(OnDeepSpeed):
