@@ -21,11 +21,15 @@ log = logging.getLogger(__name__)
 
 
 def write_review(review: "Review", folder: Path) -> None:
-    for name, rows in ((CLASSES, review.class_rows()), (MISTAKES, review.mistakes)):
-        if rows or name == MISTAKES:
-            write_answers(folder / name, rows)
-        else:
-            (folder / name).unlink(missing_ok=True)
+    if review.mistakes:
+        write_answers(folder / MISTAKES, review.mistakes)
+    else:
+        with write_whole(folder / MISTAKES) as stream:
+            stream.write(b"row,where\r\n")
+    if review.classes:
+        write_answers(folder / CLASSES, review.class_rows())
+    else:
+        (folder / CLASSES).unlink(missing_ok=True)
     if review.confusions:
         draw_confusions(review, folder / PICTURE)
     else:

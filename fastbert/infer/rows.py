@@ -14,6 +14,7 @@ from fastbert.errors import InputError
 from fastbert.infer.runner import Runner
 from fastbert.tasks.task import Objective, Task
 from fastbert.train.feed import ahead
+from fastbert.train.flat import FlatLayer
 
 PART_ROWS = 2048
 PART_CHARACTERS = 4_000_000
@@ -49,6 +50,8 @@ def not_finite(model: Any) -> InputError:
     """Names the cause of outputs that are NaN or infinite."""
     weights = list(model.named_parameters())
     broken = next((name for name, weight in weights if not weight.isfinite().all()), None)
+    if broken and isinstance(layer := model.get_submodule(owner := broken.rpartition(".")[0]), FlatLayer):
+        broken = next(f"{owner}.{slot.name}" for slot in layer.slots if not slot.view(layer.flat).isfinite().all())
     cause = f"its weight {broken} is not finite" if broken else "its weights are too large"
     advice = "its training has diverged; use an earlier checkpoint, or train again with a lower --lr"
     if str(weights[0][1].dtype) == "torch.float16":

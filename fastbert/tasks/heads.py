@@ -38,12 +38,19 @@ def _own_labels(earlier: Any, labels: Sequence[str]) -> list[str] | None:
     return own if spellings and set(spellings) < set(map(label_key, own)) else None
 
 
+def _are_yes_and_no(records: Sequence[Any], source: TaskSource) -> bool:
+    labels = {label_key(record.label): record.label for record in records}.values()
+    return len(labels) == 2 and {relevance(label, source) for label in labels} == {False, True}
+
+
 def choose_head(
     kind: type[Objective], earlier: Any, name: str, records: Sequence[Any], source: TaskSource
 ) -> HeadChoice:
     same_head, one_logit = saved_head(earlier) == kind.head, earlier.num_labels == 1
-    logistic = same_head and one_logit and earlier.problem_type != "regression"
-    if logistic and kind in (Classify, Regress) and all(relevance(x.label, source) is not None for x in records):
+    # --label_names asks for a head with just those labels.
+    exact = bool(source.settings.label_names and source.label_names)
+    logistic = same_head and one_logit and earlier.problem_type != "regression" and not exact
+    if logistic and kind in (Classify, Regress) and _are_yes_and_no(records, source):
         log.info("--model %s has one logit, which goes on learning from 0/1 labels by the logistic loss", name)
         return HeadChoice(Rerank, {}, True)
     changes: dict[str, Any] = {"problem_type": kind.problem_type}
@@ -53,7 +60,7 @@ def choose_head(
     used = dict.fromkeys(label for record in records for label in kind.labels_of(record))
     labels = source.label_names or source.declared_labels or list(used)
     has_labels = same_head and (not one_logit or earlier.problem_type == kind.problem_type == Multilabel.problem_type)
-    if has_labels and (own := _own_labels(earlier, labels)):
+    if has_labels and (own := _own_labels(earlier, labels)) and not (exact and len(own) > len(labels)):
         source.remember(sorted_labels=Options.load(earlier, name).sorted_labels)
         return HeadChoice(kind, changes | named_labels(own), True)
     return HeadChoice(kind, changes | kind.head_settings(records, source), False)

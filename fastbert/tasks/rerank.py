@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.labels import NO, YES, label_key
+from fastbert.data.labelled.labels import NO, PLACEHOLDERS, YES, label_key
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.labelled.texts import Texts
 from fastbert.errors import require
@@ -28,6 +28,9 @@ class Rerank(Classify):
             refusal = f"{source.name}, {record.where}: this model's labels are 0 and 1, not {record.label!r}"
             require(relevance(record.label, source) is not None, refusal)
         source.remember(reranks=True)
+        if any(label_key(record.label) in PLACEHOLDERS for record in records):
+            # Here -1 is a no, and so it must be in later files.
+            source.remember(no_label=source.options.no_label or [""])
         return np.array([[relevance(record.label, source)] for record in records])
 
     def positive_class(self, gold: np.ndarray, source: TaskSource) -> int:

@@ -123,6 +123,8 @@ def test_a_head_goes_on_for_some_of_its_labels_and_its_loss_is_said(tuned, caplo
     model, _ = start("tag", folder, [{"tokens": ["Anna", "sat"], "tags": ["B-PER", "O"]}])
     assert torch.equal(model.classifier.weight, load_file(folder / "model.safetensors")["classifier.weight"])
     assert "replaced" not in caplog.text
+    rows = [{"tokens": ["Anna", "sat"], "tags": ["B-PER", "O"]}]
+    assert start("tag", folder, rows, label_names=["O", "B-PER"])[0].config.id2label == {0: "O", 1: "B-PER"}
     start("tag", folder, [{"tokens": ["Anna", "sat"], "tags": ["B-CAT", "O"]}])
     assert "'B-PER', 'I-LOC', 'O'], which is replaced by a new one for ['B-CAT', 'O']" in caplog.text
 
@@ -137,6 +139,10 @@ def test_a_reranker_keeps_its_logit_its_loss_and_its_tokenizers_limit(bert, tmp_
         model, training = start(task, folder, rows)
         loss = training.loss_sums(model, training.batch(np.arange(5)).rounded_up(sequences=True))
         assert loss.item() == pytest.approx(wanted.item(), rel=1e-5)
+    signs = [row | {"label": 2 * row["label"] - 1} for row in rows]
+    assert dev_task(start("classify", folder, signs)[1], source_of(signs)).count == 5
+    assert start("regress", folder, [*signs, *rows])[0].config.problem_type == "regression"
+    assert start("classify", folder, rows, label_names=["0", "1"])[0].config.num_labels == 2
     run = tmp_path / "run"
     scores = finetune(task="classify", model=folder, train=rows, dev=rows, output=run, steps=1, lr=1e-9, seq_len=8)
     assert evaluate(model=run / "model", data=rows) == pytest.approx(scores)

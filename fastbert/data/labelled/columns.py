@@ -188,6 +188,8 @@ class Columns:
             # CoLA and CODAH have no header, and one column of digits among other codes.
             found = [n for n in found if self._is_digits(n)]
         if len(found) != 1 or found[0] in texts:
-            several = f", or {SEVERAL_LABELS}" * (len(self.flags(found, self.table.sample)) > 1)
+            rest = [n for n in range(len(self.names)) if n not in texts]
+            joined = any(re.fullmatch(r"\w+([,;|]\w+)+", value) for n in rest for value in self.values(n))
+            several = f", or {SEVERAL_LABELS}" * (joined or len(self.flags(rest, self.table.sample)) > 1)
             self.refuse("it is not clear which column holds the label", f"--label{several}")
         return found[0]

@@ -107,7 +107,11 @@ def _from_cells(source: TaskSource, rows: Sequence[Row], cells: list[Any], absen
             lists.append(None)
         else:
             lists.append([text] if label_key(text) in whole else list(text) if bits else split_labels(text, separator))
-    if _are_vectors(list(filter(None, lists))):
+    filled = list(filter(None, lists))
+    if len(set(map(len, filled))) == 1 and filled[0][1:]:
+        share = next((x for labels in filled for x in labels if re.fullmatch(r"0?\.\d*[1-9]\d*", x)), None)
+        require(not share, f"{source.name} has vectors with values such as {share}: a label's value must be 0 or 1")
+    if _are_vectors(filled):
         return _from_flags(source, rows, lists, None, absent)
     return [
         labels and [name for x in labels if label_key(x) not in absent and (name := named(x, row.where, source))]

@@ -38,8 +38,9 @@ def literal(cell: Any) -> Any:
                 value = parse(spelled)
                 return list(value) if isinstance(value, tuple | set) else value
         if text[0] != "(" and not re.search("[][{}]", text[1:-1]):
-            return re.split("," if "," in text else r"\s+", text[1:-1].strip())
-    return cell
+            numbers = re.fullmatch(r"[\d.\s]+", inner := text[1:-1])
+            return [number.removesuffix(".") for number in inner.split()] if numbers else inner.split(",")
+    return list(cell) if isinstance(cell, tuple | set) else cell
 
 
 def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:

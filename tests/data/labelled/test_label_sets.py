@@ -40,6 +40,7 @@ NAMED = {
 NUMBERED = {
     "vector": jsonl(hot),
     "printed vector": csv(lambda x: f'"{hot(x)}"'),
+    "numpy's vector": csv(lambda x: f"[{' '.join(hot(x, '1.', '0.'))}]"),
     "joined vector": csv(lambda x: f'"{",".join(hot(x, "1", "0"))}"'),
     "numbers": jsonl(lambda x: list(map(NAMES.index, x))),
     "no header, and ids": ("t.tsv", "".join(f"The cat sat {n}.\t{numbers(x)}\tid{n}\n" for n, x in enumerate(SETS))),
@@ -50,9 +51,8 @@ NUMBERED = {
 def test_every_form_gives_the_same_sets(save, form):
     path, names = save(*(NAMED | NUMBERED)[form]), NAMES * (form in NUMBERED)
     assert [row.label for row in read_label_sets(source_of(path, training=True, label_names=names))] == SETS
-    if form != "no header, and ids":
-        with refused("--task multilabel"):
-            list(read_classes(source_of(path, training=True)))
+    with refused("--task multilabel"):
+        list(read_classes(source_of(path, training=True)))
 
 
 @pytest.mark.parametrize(
@@ -81,5 +81,7 @@ def test_unknown_values_leave_a_row_out_and_wrong_ones_are_refused(save):
     assert source.notes() == ["rows whose labels are missing, left out: 2 (first at line 22)"]
     with refused("line 22: a label's value must be 0 or 1, not '2'"):
         list(read_label_sets(source_of(save("t.csv", table + "a dog,2,1\n"))))
+    with refused("values such as 0.25"):
+        list(read_label_sets(source_of({"text": ["a", "b"], "labels": [[0, 1], [0.25, 1]]})))
     with refused("index 2: a vector of 2 values, where the first has 3"):
         list(read_label_sets(source_of({"text": ["a", "b", "c"], "labels": [[0, 0, 1], [1, 1, 0], [0, 1]]})))
