@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import fastbert_kernels
+from fastbert_kernels import tuning
 from tests.kernels.compiling import SHARED_MEMORY, compile_for
 
 # Each takes minutes with nothing in Triton's cache, so they run on request: COMPILE_FOR="80 89 90 100 120".
@@ -36,7 +37,7 @@ def test_berts_shapes_on_an_h100():
     def default(name):
         return next(report for report in reports if report["name"] == name)
 
-    assert default("attention_forward_kernel")["blocks"] == 4
+    assert default("attention_forward_kernel")["blocks"] == (4 if tuning.CAPS_FIT else 3)
     assert default("attention_query_gradient_kernel")["blocks"] == 3
     for report in reports:
         if "matmul" in report["name"]:
