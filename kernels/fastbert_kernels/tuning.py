@@ -101,7 +101,6 @@ Candidate = Tile | Cublas | Fused | Backward
 # Those for ANY card fit the 99 KB of shared memory of consumer cards. A card's first is its default.
 # A cap of 255 is no cap: left to itself, ptxas may spill to stay within 128 registers.
 ANY = ()
-UP_TO_B200 = (80, 86, 89, 90, 100)
 # Triton 3.9 needs a few more registers for attention's forward than these caps leave.
 CAPS_FIT = not HAS_TRITON or TorchVersion(triton.__version__) < "3.9"
 GELU: dict[int, list[tuple[Candidate, tuple[int, ...]]]] = {
@@ -123,7 +122,7 @@ ATTENTION_FORWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]]
         (Tile(64, 64, 4, 3), ANY),
         (Tile(128, 64, 4, 2, 255), (80, 89)),
     ],
-    (2, 128): [(Tile(64, 64, 4, 2), UP_TO_B200), (Tile(64, 32, 4, 2), ANY)],
+    (2, 128): [(Tile(64, 64, 4, 2), (80, 89, 90, 100)), (Tile(64, 32, 4, 2), ANY)],
     (4, 64): [(Tile(32, 32, 8, 2), ANY)],
     (4, 128): [(Tile(16, 32, 8, 1, 255), ANY)],
 }
@@ -134,9 +133,9 @@ ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]
             for queries in (Tile(64, 64, 4, 3, 168), Tile(64, 32, 4, 3, 128))
             for keys in (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, 168))
         ),
-        (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), UP_TO_B200),
+        (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 90, 100)),
         (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)), ANY),
-        (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 89, 90)),
+        (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 90)),
         (Backward(Tile(32, 128, 8, 3, 255)), (90,)),
     ],
     (2, 128): [

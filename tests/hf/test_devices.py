@@ -19,7 +19,10 @@ from tests.hf.models import batch, pair, results
     ids=["from_pretrained", "fuse"],
 )
 def test_no_kernel_comes_from_the_hub(load, tmp_path, monkeypatch):
-    kernels = pytest.importorskip("kernels")
+    # Without Hugging Face's package, `kernels` is this project's folder.
+    pytest.importorskip("kernels.layer")
+    import kernels
+
     monkeypatch.setattr(kernels.LayerRepository, "load", lambda _: pytest.fail("a kernel was fetched"))
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     stock, inputs = pair("BertModel", num_hidden_layers=1)[0], batch("BertModel")
