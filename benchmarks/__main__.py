@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from benchmarks import check, commands
+from benchmarks import check, commands, quality
 from fastbert import cli
 
 COMMANDS: dict[str, tuple[Any, str]] = {
@@ -13,6 +13,7 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "memory": (commands.Memory, "count a step's peak memory and the bytes that it moves, with no GPU"),
     "registers": (commands.Registers, "list each kernel's registers and blocks a multiprocessor, with no GPU"),
     "data": (commands.Data, "time prepare and batch making"),
+    "quality": (quality.Quality, "count steps and seconds to a held-out loss, for each recipe"),
     "check": (check.Check, "test and measure a GPU in one run"),
     "report": (commands.Report, "turn result files into docs/performance.md and the README's headline"),
 }

@@ -60,7 +60,11 @@ def draw(result: Result, path: Path) -> None:
         panel.set(xticks=[], xmargin=0.15, frame_on=False)
         panel.invert_yaxis()
     figure.suptitle(f"Tokens/s on {result['device']}")
-    path.parent.mkdir(exist_ok=True)
+    save_chart(figure, path)
+
+
+def save_chart(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     # With no date and a fixed salt, the same result gives the same file.
     with matplotlib.rc_context({"svg.hashsalt": "fastbert", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

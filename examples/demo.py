@@ -12,7 +12,7 @@ from fastbert.model.loading import quiet_transformers
 
 FOLDER = Path("runs/demo")
 SENTENCE = "This method should return [MASK] value of the object."
-TRAINING = "--model tiny --steps 1500 --seq_len 32 --batch_size 32 --lr 2e-3 --dropout 0 --eval_every 500 --zero 2"
+TRAINING = "--recipe fast --model tiny --steps 500 --seq_len 32 --batch_size 32 --eval_every 250 --zero 2"
 
 
 def fastbert(command: str) -> None:

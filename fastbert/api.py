@@ -101,11 +101,11 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
         settings = replace(settings, nsp=nsp)
         model, training, contents, _ = setup.start_training(settings.model, corpora, settings, settings.dropout)
-        if counts:
-            setup.count_neighbours(model, corpora, settings.seed)
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
         contents |= {"data": [corpus.fingerprint for corpus in corpora]}
         job = loop.Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        if counts:
+            job.initialize = lambda: setup.count_neighbours(model, corpora, settings.seed)
         return loop.train(job, settings, ranks)
 
 

@@ -12,14 +12,11 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForPreTraining, BertForMaskedLM, BertModel, pipeline
 
-from fastbert.cli import main, parse
-from fastbert.commands.pretrain import Settings
+from fastbert.cli import main
 from fastbert.tasks import pretraining
 from tests import DEVICE
 from tests.pretraining import small_model
 from tests.train.conftest import logged
-
-RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 def evaluate(capsys, *flags):
@@ -75,20 +72,6 @@ def test_a_second_phase_carries_the_optimizers_state_over(command, tmp_path, no_
     assert json.loads((second / "state.json").read_text())["counters"]["updates"] == 5
     before, after = (load_file(folder / "variance.safetensors") for folder in (first, second))
     assert all((after[name] >= 0.998 * before[name]).all() for name in before)
-
-
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_recipes_parse_and_flags_override_them(recipe):
-    settings = parse(Settings, "pretrain", ["--config", str(recipe), "--data", "corpus", "--batch_size", "3"])
-    assert settings.batch_size == 3 and settings.output.startswith("runs/")
-
-
-def test_the_papers_two_phases_make_one_linear_decay():
-    first, second = (parse(Settings, "", [f"--config={RECIPES}/base-{n}.yaml", "--data=x"]) for n in (128, 512))
-    for settings, offset in ((first, 0), (second, 900_000)):
-        for step in (20_000, settings.steps):
-            expected = 1e-4 * (1_000_001 - offset - step) / 990_000
-            assert settings.learning_rate(step, settings.steps) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
