@@ -19,10 +19,9 @@ from tests.hf.models import batch, pair, results
     ids=["from_pretrained", "fuse"],
 )
 def test_no_kernel_comes_from_the_hub(load, tmp_path, monkeypatch):
-    # Without Hugging Face's package, `kernels` is this project's folder.
-    pytest.importorskip("kernels.layer")
-    import kernels
-
+    kernels = pytest.importorskip("kernels")
+    if not hasattr(kernels, "LayerRepository"):
+        pytest.skip("without Hugging Face's package, `kernels` is this project's folder")
     monkeypatch.setattr(kernels.LayerRepository, "load", lambda _: pytest.fail("a kernel was fetched"))
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     stock, inputs = pair("BertModel", num_hidden_layers=1)[0], batch("BertModel")
