@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastbert.data.read.files import LONGEST_LINE, extension, read_lines, take_sample
 from fastbert.data.read.header import HEADER_WITHIN_ROWS, Names, usual_width
@@ -29,10 +29,10 @@ class Cells(NamedTuple):
 
 def _reader(lines: Iterable[str], delimiter: str, quoted: bool, skips_spaces: bool = True) -> Iterator[list[str]]:
     csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(
         lines, delimiter=delimiter or NO_DELIMITER, quoting=quoting, skipinitialspace=skips_spaces, strict=True
-    )  # type: ignore[arg-type]
+    )
 
 
 def _parse(
