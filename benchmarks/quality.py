@@ -148,6 +148,8 @@ def verdict(rows: list[Row]) -> str:
     said = f"the paper's loss of {goal['mlm_loss']:.2f} at {goal['steps']:,} steps"
     if not (fast := next((row for row in curve(rows, "fast") if row["mlm_loss"] <= goal["mlm_loss"]), None)):
         return f"No fast run reaches {said}."
+    if fast["steps"] >= goal["steps"]:
+        return f"The fast recipe has {fast['mlm_loss']:.2f} at {fast['steps']:,} steps, against {said}."
     gains = f"{goal['steps'] / fast['steps']:.1f}x fewer steps and {goal['seconds'] / fast['seconds']:.1f}x less time"
     rates = [row["lr"] for row in means(rows, "paper") if row["steps"] == goal["steps"]]
     doubt = "" if min(rates) < goal["lr"] < max(rates) else " A rate beyond those tried may serve the paper's better."

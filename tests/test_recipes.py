@@ -107,6 +107,7 @@ def test_the_verdict_takes_the_papers_best_rate_and_the_mean_of_the_fast_seeds()
     rows = [row("paper", 800, loss, lr=lr) for lr, loss in ((1, 5.0), (2, 4.0), (4, 6.0))]
     rows += [row("fast", 100, 3.9), row("fast", 100, 4.3)]
     assert quality.verdict(rows) == "No fast run reaches the paper's loss of 4.00 at 800 steps."
+    assert quality.verdict([*rows, row("fast", 800, 2.5)]).startswith("The fast recipe has 2.50 at 800 steps")
     rows += [row("fast", 400, 3.0), row("fast", 200, 3.9)]
     assert quality.verdict(rows).endswith("in 200: 4.0x fewer steps and 4.0x less time.")
     assert quality.verdict(rows[1:]).endswith("may serve the paper's better.")
