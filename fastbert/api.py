@@ -104,6 +104,8 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
         contents |= {"data": [corpus.fingerprint for corpus in corpora]}
         job = loop.Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        if settings.recipe and settings.dropout == 0 and settings.model in SIZES:
+            setup.save_usual_dropout(model)
         if counts:
             job.initialize = lambda: setup.count_neighbours(model, corpora, settings.seed)
         return loop.train(job, settings, ranks)
@@ -208,13 +210,13 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         require(not (settings.stride or settings.output), "--stride and --output are for labelled data, not a corpus")
         with _torch_to_ourselves() as ranks:
             return _evaluate_on_corpora(settings, corpora, ranks)
-    for_corpus = settings.split not in (None, "all") or settings.nsp is not None
-    require(not for_corpus, "--split and --nsp are for a corpus, not for labelled data")
+    require(settings.nsp is None, "--nsp is for a corpus, not for labelled data")
     source, given = TaskSource(_as_paths(settings.data), settings, splits=DEV), settings.answer_options()
     with contextlib.ExitStack() as stack:
         if settings.output and os.environ.get("RANK", "0") == "0":
             folder = Path(settings.output)
             require(not folder.is_file(), f"--output {folder} is a file, not a folder")
+            require(not (folder / "run.json").exists(), f"--output {folder} is a run's folder: give another")
             folder.mkdir(parents=True, exist_ok=True)
             for name in FILES:
                 stack.enter_context(claim_output(folder / name, source.files, ""))
@@ -226,7 +228,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         tuned = setup.objective_of(config) is not setup.Fill
         require(tuned, f"--model {settings.model} is not fine-tuned, {advice}")
         model, objective = setup.load_trained(settings.model, config, settings.seq_len, source, **given)
-        task = setup.scoring_task(objective, source, settings.count)
+        task = setup.scoring_task(objective, source, settings.count, settings.split)
         source.report()
         return _score(model, task, int(task.examples.lengths.max()), settings, ranks)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import gc
-import importlib
+import importlib.metadata
 import io
 import logging
 import os
@@ -60,7 +60,8 @@ def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
     recipe = {}
     if hasattr(settings_class, "recipe"):
         # The recipe may supply --output, so this first reading must not miss it.
-        given = parser.parse_args(list(arguments), Namespace(output=""), defaults=False)
+        quiet = [word for word in arguments if not word.startswith("--print_config")]
+        given = parser.parse_args(quiet, Namespace(output=""), defaults=False)
         recipe = recipe_values(given.as_dict(), settings_class.model)
     parsed = parser.parse_args(list(arguments), Namespace(recipe))
     values = {field.name: parsed[field.name] for field in fields}
@@ -76,6 +77,9 @@ def dispatch(arguments: Sequence[str], program: str, commands: Mapping[str, str]
     name, *flags = [word for word in arguments if not word.startswith("--local_rank=")] or ["--help"]
     if name in ("-h", "--help"):
         print(f"usage: {program} COMMAND [--help]\n", *(f"  {n:10}{job}" for n, job in commands.items()), sep="\n")
+        return
+    if name == "--version":
+        print(importlib.metadata.version("fastbert"))
         return
     if name not in commands:
         raise InputError(f"unknown command {name!r}: choose from {', '.join(commands)}")

@@ -140,7 +140,8 @@ class EvaluateSettings(LabelSettings, AnswerSettings):
     count: int | None = None
     """The most examples to score, drawn from across the data. By default 4096 of a corpus, and all labelled ones."""
     split: Split | None = None
-    """The part of a corpus to draw on. By default heldout if fastbert pre-trained the model, and else all."""
+    """The part of a corpus to draw on: by default heldout if fastbert pre-trained the model, and else all. Of labelled
+    data, heldout is the tenth that `finetune` holds out when it has no --dev."""
     nsp: bool | None = None
     """Score a corpus as pairs of segments. By default true if the model has a head for that."""
     micro_batch_size: int | None = None

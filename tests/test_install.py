@@ -1,5 +1,6 @@
 """The package as users get it, run outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -37,6 +38,7 @@ def test_a_wheel_from_a_git_url_prepares_and_pretrains(tmp_path):
     (tmp_path / "text.txt").write_text("\n\n".join(" ".join(text.split()[:200]) for text in topics.values()))
     fastbert = site / "bin" / "fastbert"
     run(fastbert, "prepare", "text.txt", "--output=corpus", "--vocab_size=300", "--workers=1", **outside)
-    flags = ["--data=corpus", "--output=run", "--model=tiny", "--steps=2", "--batch_size=4"]
+    flags = ["--data=corpus", "--output=run", "--model=tiny", "--steps=2", "--batch_size=4", "--recipe=fast"]
     results = run(fastbert, "pretrain", *flags, **outside)
     assert results.startswith('{"mlm_loss"') and (tmp_path / "run" / "model" / "model.safetensors").exists()
+    assert json.loads((tmp_path / "run/model/config.json").read_text())["hidden_dropout_prob"] == 0.1

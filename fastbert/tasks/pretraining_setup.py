@@ -94,6 +94,11 @@ def count_neighbours(model: Any, corpora: Sequence[Corpus], seed: int) -> None:
     start_from_neighbours(model, torch.from_numpy(rows.input_ids), corpora[0].tokenizer.all_special_ids)
 
 
+def save_usual_dropout(model: Any) -> None:
+    """The modules keep their rates. Fine-tuning takes the config's, and would overfit on a recipe's 0."""
+    loading.set_dropout(model.config, type(model.config)().hidden_dropout_prob)
+
+
 def default_split(name: str, config: Any) -> Split:
     """A corpus that has grown still holds the documents that were trained on, so no fingerprint can clear it."""
     folder = Path(name).resolve()

@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from fastbert.data.labelled.inputs import Splitter
 from fastbert.data.labelled.options import Options
 from fastbert.data.labelled.source import TaskSource
+from fastbert.data.settings import Split
 from fastbert.data.tokenizer import is_cased, load_tokenizer
 from fastbert.errors import require
 from fastbert.model import loading
@@ -28,6 +29,7 @@ from fastbert.tasks.regress import Regress
 from fastbert.tasks.rerank import Rerank
 from fastbert.tasks.tag import Tag
 from fastbert.tasks.task import Objective, Task, label_names
+from fastbert.train.record import was_trained_on
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "classify": Classify,
@@ -104,7 +106,8 @@ def has_trained_nsp(model: Any, fresh: set[str]) -> bool:
 def _say_stride(objective: Objective, stride: int | None) -> None:
     """A step of more than a window would skip text, and tags and answers need half a window of context."""
     half = not isinstance(objective, Classify)
-    if stride and stride > (longest := objective.splitter.room(1) // (1 + half)):
+    by_default = half and stride == Options.stride
+    if stride and not by_default and stride > (longest := objective.splitter.room(1) // (1 + half)):
         log.info(
             "windows start at most %d tokens apart, which is %sa window, whatever --stride", longest, "half " * half
         )
@@ -158,10 +161,17 @@ def _tokenize_as_trained(tokenizer: Any, seq_len: int, positions: int, words: bo
         splitting.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
 
 
-def scoring_task(objective: Objective, source: TaskSource, most: int | None = None) -> Task:
+def scoring_task(objective: Objective, source: TaskSource, most: int | None = None, split: Split | None = None) -> Task:
     """On at `most` that many of the source's records, from all through it."""
     records = list(objective.read(source))
     source.require_examples(len(records))
+    if split in ("heldout", "train"):
+        held = objective.heldout_rows(records)
+        records = [record for row, record in enumerate(records) if (row in held) == (split == "heldout")]
+        require(records, f"--split {split}: {source.name} has too few different rows to hold any out")
+    elif split is None and was_trained_on(objective.config, source.fingerprint()):
+        advice = "If a tenth was held out, --split heldout scores that"
+        log.warning("the model was trained on %s, which flatters the scores. %s", source.name, advice)
     count = min(most or len(records), len(records))
     return Task(objective, [records[number * len(records) // count] for number in range(count)], source)
 

@@ -65,10 +65,15 @@ class RunFolder:
 
     def _extend(self, steps: int, launched: bool) -> None:
         """Up to its decay, a wsd run is the start of any longer one. Any other run needs a second one after it."""
-        newest, why = self._newest_whole(), "whose learning rate decays from the start (--schedule wsd would not)"
+        newest, why = self._newest_whole(), "whose learning rate decays from its warm-up on (--schedule wsd would not)"
+        if early := self._stopped_early():
+            advice = "give its own --steps or --epochs, and a larger --patience"
+            raise InputError(
+                f"--output {self.path} holds a run that stopped early, at step {early} of {steps}: {advice}"
+            )
         if self.settings.schedule == "wsd":
             why = "with no checkpoint left from before its decay"
-            warmup = newest and checkpoint.read_state(newest).warmup_steps
+            warmup = checkpoint.read_state(newest).warmup_steps if newest else None
             start = replace(self.settings, warmup_steps=warmup).decay_start(steps)
             if any(checkpoint.step_of(x) <= start and not checkpoint.damage(x) for x in self._listed()):
                 self.stable_until = start
@@ -82,9 +87,18 @@ class RunFolder:
             f"on the data that comes next: {command}"
         )
 
+    def _stopped_early(self) -> int | None:
+        """The step at which the earlier run's patience ran out."""
+        if not (self.earlier and self.earlier.settings.get("patience") and self.results.exists() and self._listed()):
+            return None
+        last = checkpoint.step_of(self._listed()[0])
+        return last if last < (self.earlier.steps or 0) else None
+
     def finished(self) -> dict[str, float] | None:
         """The results, if they and the model are as the run left them."""
         if not self.earlier or self.stable_until is not None:
+            return None
+        if self._stopped_early() and self.earlier.settings["patience"] < (self.record.settings["patience"] or math.inf):
             return None
         reason = self._damage(self.earlier) if self.results.exists() else "results.json is missing"
         if not reason:
@@ -105,7 +119,7 @@ class RunFolder:
             expected = {} if checkpoint.damage(last) else {weights: checkpoint.read_stored(last)["crc32"][weights]}
             for path in [self.path / weights, self.model / "config.json", *self.model.glob("*.json"), self.results]:
                 try:
-                    read = json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "pt")
+                    read: Any = json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "pt")
                     if path == self.results and not all(map(math.isfinite, read.values())):
                         return "results.json has scores that are not finite"
                 except (FileNotFoundError, SafetensorError, ValueError, TypeError, AttributeError):

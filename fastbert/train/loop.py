@@ -121,6 +121,8 @@ class Loop:
                 if saves or scores or self.stopping or self.step == last_stable:
                     self._pause(saves or self.step == last_stable, scores)
         fill = self._model_writer()
+        if self.log:
+            self.log.bar.close()
         if review := job.review:
             self.scores |= self.ranks.on_leader(lambda: review(self.outputs, self.folder.path))
         self.ranks.on_leader(lambda: self.folder.publish(fill, self.scores))

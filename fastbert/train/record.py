@@ -107,6 +107,11 @@ def _data_key(contents: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(contents.get("data", contents.get("train"))).encode()).hexdigest()[:16]
 
 
+def was_trained_on(config: Any, fingerprint: str) -> bool:
+    progress = getattr(config, PROGRESS, None)
+    return isinstance(progress, dict) and progress.get("data") == _data_key({"train": fingerprint})
+
+
 def note_progress(config: Any, contents: dict[str, Any], steps: int, examples: int) -> None:
     setattr(config, PROGRESS, {"data": _data_key(contents), "steps": steps, "examples": examples})
 

@@ -14,7 +14,7 @@ GraphChoice = Literal["auto"] | bool
 FREE_ON_RESUME = frozenset([
     "output", "micro_batch_size", "precision", "zero", "offload", "activation_checkpointing", "cuda_graphs", "apex",
     "deepspeed_config", "log_every", "eval_every", "eval_count", "save_every", "keep_checkpoints", "recipe",
-    "report_to",
+    "report_to", "patience",
 ])  # fmt: skip
 # Runs once guessed these from the data. Today's reader may ask instead, so any answer must do.
 GUESSED = object()
@@ -25,7 +25,7 @@ FIRST_VALUES: dict[str, Any] = {
     "warmup_steps": None, "final_lr": 0.0, "optimizer_from": None, "dropout": None, "seed": 0,
     "whole_word": False, "mask_rate": 0.15, "nsp": True,
     "epochs": 3, "stride": None, "text": [], "label": None, "header": None, "encoding": "utf-8",
-    "schedule": "linear", "decay_share": 0.3, "init": "paper", "class_weights": None, "metric": None, "patience": None,
+    "schedule": "linear", "decay_share": 0.3, "init": "paper", "class_weights": None, "metric": None,
     "label_names": GUESSED, "delimiter": GUESSED, "quoted": GUESSED, "no_label": GUESSED, "choice_label": GUESSED,
 }  # fmt: skip
 # These have no one default, and every run.json has them.

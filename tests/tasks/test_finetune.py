@@ -139,3 +139,14 @@ def test_evaluate_refuses_what_it_cannot_score(tuned, bert):
         evaluate(model=bert, data=done.dev)
     with refused("none of the model's labels"):
         evaluate(model=done.model, data=[{"text_a": "the cat", "text_b": "a dog", "label": "yes"}])
+
+
+def test_evaluate_knows_the_file_that_a_tenth_was_held_out_of(tuned, tmp_path, caplog):
+    flags = tuned("classify").flags | {"dev": None, "steps": 2, "output": tmp_path / "run"}
+    results, same = finetune(**flags), {"model": tmp_path / "run/model", "data": flags["train"]}
+    assert evaluate(**same, split="heldout", output=tmp_path / "again") == results and "trained on" not in caplog.text
+    assert (tmp_path / "again/mistakes.csv").read_text().count("\n") > 1
+    assert (tmp_path / "again/classes.csv").read_text() == (tmp_path / "run/classes.csv").read_text()
+    assert evaluate(**same) != results and "which flatters the scores" in caplog.text
+    with refused("is a run's folder"):
+        evaluate(**same, output=tmp_path / "run")

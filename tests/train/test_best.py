@@ -50,7 +50,7 @@ def test_the_best_survives_a_resume_even_from_before_it(finetune, scripted, stop
     assert json.loads((run / "results.json").read_text())["accuracy"] == 0.8
 
 
-def test_patience_ends_the_run_and_counts_across_a_resume(finetune, scripted, stop_at, tmp_path):
+def test_patience_ends_the_run_and_counts_across_a_resume(finetune, scripted, stop_at, refusal, tmp_path):
     arguments, run = finetune(epochs=6, save_every=100, patience=2), tmp_path / "run"
     stop_at(arguments, 14)
     main(arguments)
@@ -58,6 +58,9 @@ def test_patience_ends_the_run_and_counts_across_a_resume(finetune, scripted, st
     shutil.rmtree(run / "model")
     main(arguments)
     assert saved_steps(run) == [14, 16] and (run / "model/model.safetensors").read_bytes() == last
+    assert "stopped early, at step 16 of 24" in refusal(finetune(epochs=7, save_every=100, patience=2))
+    main(finetune(epochs=6, save_every=100, patience=3))
+    assert saved_steps(run) == [16, 20]
 
 
 def test_a_best_with_no_checkpoint_is_never_taken_for_another_runs(finetune, refusal, tmp_path):

@@ -36,7 +36,7 @@ IDS = ["id", "idx", "index"]
 CHOICE = re.compile(r"(ending|choice|option|answer)(\d+|[a-h])|endings|choices|options")
 KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS, "passage", "sent1"}
 FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "false", "no", "n"], False)
-SEVERAL_LABELS = "if a text may have several labels, train with --task multilabel"
+SEVERAL_LABELS = "if a text may have several labels, train with --task multilabel, and for entities with --task tag"
 log = logging.getLogger(__name__)
 
 
