@@ -79,7 +79,7 @@ def dispatch(arguments: Sequence[str], program: str, commands: Mapping[str, str]
         print(f"usage: {program} COMMAND [--help]\n", *(f"  {n:10}{job}" for n, job in commands.items()), sep="\n")
         return
     if name == "--version":
-        print(importlib.metadata.version("fastbert"))
+        print(next((found.version for found in importlib.metadata.distributions(name="fastbert")), "not installed"))
         return
     if name not in commands:
         raise InputError(f"unknown command {name!r}: choose from {', '.join(commands)}")

@@ -68,9 +68,7 @@ class RunFolder:
         newest, why = self._newest_whole(), "whose learning rate decays from its warm-up on (--schedule wsd would not)"
         if early := self._stopped_early():
             advice = "give its own --steps or --epochs, and a larger --patience"
-            raise InputError(
-                f"--output {self.path} holds a run that stopped early, at step {early} of {steps}: {advice}"
-            )
+            raise InputError(f"--output {self.path} stopped early, at step {early} of {steps}: {advice}")
         if self.settings.schedule == "wsd":
             why = "with no checkpoint left from before its decay"
             warmup = checkpoint.read_state(newest).warmup_steps if newest else None

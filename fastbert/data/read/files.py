@@ -38,10 +38,8 @@ def matches(pattern: str) -> list[Path]:
     """The file or folder of that name, or else what it matches as a glob."""
     path = user_path(pattern)
     found = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)), key=str)
-    require(
-        pattern and found,
-        f"{pattern}: no such file or folder" + " (in Python, give texts as a list)" * (" " in pattern),
-    )
+    hint = " (in Python, give texts as a list)" if " " in pattern and "/" not in pattern else ""
+    require(pattern and found, f"{pattern}: no such file or folder{hint}")
     return found
 
 
