@@ -94,7 +94,9 @@ class Quality:
         named = None if recipe == "paper" else recipe
         start = timing.now()
         try:
-            row |= fastbert.pretrain(data=[corpus.path], output=folder, recipe=named, eval_every=0, save_every=0, **run)
+            row |= fastbert.pretrain(
+                data=[str(corpus.path)], output=folder, recipe=named, eval_every=0, save_every=0, **run
+            )
         except InputError as error:
             # A rate that diverges must not end the search.
             if "not finite" not in str(error):

@@ -102,7 +102,7 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         settings = replace(settings, nsp=nsp)
         model, training, contents, _ = setup.start_training(settings.model, corpora, settings, settings.dropout)
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
-        contents |= {"data": [corpus.fingerprint for corpus in corpora]}
+        contents["data"] = [corpus.fingerprint for corpus in corpora]
         job = loop.Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
         if settings.recipe and settings.dropout == 0 and settings.model in SIZES:
             setup.save_usual_dropout(model)

@@ -31,6 +31,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    # The longest go first, so that no worker is left with them at the end.
+    items.sort(key=lambda item: item.path.name != "test_launcher.py")
     for marker, count in GPU_MARKERS.items():
         if torch.cuda.device_count() < count:
             for item in items:

@@ -88,7 +88,8 @@ def confusion_figure(review: "Review", path: Path) -> Any:
     captions, families = _captions(names, review.classes, path)
     side = 3 + 0.4 * len(names) + 0.08 * max(map(len, captions))
     figure = Figure(figsize=(side, side), layout="constrained")
-    axes, plain = figure.subplots(), {"parse_math": False, "usetex": False, "fontfamily": families}
+    axes = figure.subplots()
+    plain: dict[str, Any] = {"parse_math": False, "usetex": False, "fontfamily": families}
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set_xticks(range(len(names)), captions, rotation=45, ha="right", rotation_mode="anchor", **plain)
     axes.set_yticks(range(len(names)), captions, **plain)

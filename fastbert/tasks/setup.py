@@ -49,7 +49,7 @@ class Start(NamedTuple):
 
     model: Any
     training: Any
-    contents: dict[str, str]
+    contents: dict[str, Any]
     """Fingerprints, for a resumed run to check."""
     heldout: Any = None
     """The task of the rows that were set aside, if any were."""

@@ -91,12 +91,6 @@ def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Generator[Made
             yield waiting.popleft().result()
 
 
-def score(
-    apply: Callable[[BatchFunction, Batch], Tensor], data: ScoringData, ranks: Ranks, micro_size: int
-) -> dict[str, float]:
-    return data.metrics(all_outputs(apply, data, ranks, micro_size))
-
-
 def all_outputs(
     apply: Callable[[BatchFunction, Batch], Tensor], data: ScoringData, ranks: Ranks, micro_size: int
 ) -> Outputs:

@@ -21,6 +21,7 @@ from fastbert.tasks.review import Review
 from fastbert.tasks.setup import dev_task
 from tests import labelled_files as files
 from tests.finetuning import arguments, evaluate, finetune, predict, refused, source_of, start
+from tests.train.conftest import logged
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -219,3 +220,17 @@ def test_a_released_run_that_recorded_an_unused_stride_is_the_same_run(tuned, tm
     with caplog.at_level(logging.INFO, "fastbert"):
         assert finetune(**tuned("classify").flags | {"output": run}) == tuned("classify").results
     assert "already finished" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", ["classify", "multilabel"])
+def test_weighted_windows_train_the_same_from_a_graph(bert, tmp_path, monkeypatch, task):
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
+    labels = [["a"], ["b"], ["b"]] if task == "classify" else [["a"], ["a", "b"], ["c"]]
+    rows = [{"text": "the good cat " * (2 + n), "label": ",".join(labels[n % 3])} for n in range(12)]
+    flags = {"task": task, "model": bert, "train": rows, "dev": "none", "steps": 4, "batch_size": 6, "seq_len": 16}
+    flags |= {"stride": 8, "class_weights": "balanced", "dropout": 0, "log_every": 1, "lr": 1e-2}
+    for graphs in (True, False):
+        finetune(**flags, cuda_graphs=graphs, output=tmp_path / str(graphs))
+    captured, plain = (logged(tmp_path / name, ["loss"]) for name in ("True", "False"))
+    assert captured == [pytest.approx(loss, rel=1e-3) for loss in plain]

@@ -28,11 +28,11 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_for(condition):
+def wait_for(condition, pause=0.0005):
     deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.0005)
+        time.sleep(pause)
 
 
 @contextlib.contextmanager

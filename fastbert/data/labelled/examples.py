@@ -25,9 +25,9 @@ class Examples:
     inputs: Inputs
     is_read: np.ndarray | None = None
     """[T]: the tokens whose rows the head reads. None is all of them."""
-    targets: np.ndarray | None = None
+    targets: Any = None
     """[E, ...]"""
-    token_labels: np.ndarray | None = None
+    token_labels: Any = None
     """[T], of which those that are read count."""
     choices: np.ndarray | None = None
     """[E]: how many sequences each example has. None is one."""

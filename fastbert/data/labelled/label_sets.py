@@ -30,6 +30,7 @@ def _labelled(source: TaskSource) -> Iterator[Texts]:
     columns.settle(texts, wanted)
     absent = declared_absent(source) or PLACEHOLDERS - set(map(label_key, [*source.model_labels, *source.label_names]))
     cells = [[row.cells[n] for n in wanted] for row in rows]
+    sets: Iterable[Labels]
     if len(wanted) > 1:
         names = [source.text(columns.table.names[n], "the header") for n in wanted]
         sets = _from_flags(source, rows, cells, names if all(names) else None, absent)
