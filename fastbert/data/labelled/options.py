@@ -28,6 +28,8 @@ class Options:
     """Its one logit was trained on 0/1 labels."""
     from_spans: bool = False
     """It was trained on raw text, in which scripts that need no spaces were tagged a character at a time."""
+    whole_handles: bool = False
+    """In that text each link, @name and #tag was one word, since no entity began or ended inside one."""
     seq_len: int | None = None
     windows: bool = False
     """A long text is classified from all its windows, and not cut."""

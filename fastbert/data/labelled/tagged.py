@@ -14,6 +14,7 @@ from fastbert.data.labelled.columns import Columns
 from fastbert.data.labelled.examples import Examples
 from fastbert.data.labelled.inputs import Segments, Splitter, window_starts
 from fastbert.data.labelled.labels import declared_absent, label_key, named
+from fastbert.data.labelled.options import Options
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.labelled.spans import SPAN_COLUMNS, Span, holds_spans, read_spans, tags_of
 from fastbert.data.ragged import cumulative
@@ -26,6 +27,8 @@ CHINESE = f"[{HAN}]"
 UNSPACED = (
     "[\u3041-\u30ff\uff66-\uff9d\uac00-\ud7a3\u0e01-\u0e5b][\u3099\u309a\uff9e\uff9f\u0e31\u0e34-\u0e3a\u0e47-\u0e4e]*"
 )
+# Links, @names and #tags. Tagged piece by piece, they would teach that the names in them are no entities.
+HANDLE = re.compile(r"(?<![\w@#])(https?://[!-~]*[A-Za-z0-9/]|[@#][A-Za-z0-9_]++(?!\w))")
 ENDS_WITH_TAG = re.compile(r"[ \t](O|[BIESLUM]-\S+|\S+-[BIESLUM])\s*$")
 COMMENT = re.compile(r"-DOCSTART-|# \S+ = ")
 
@@ -61,13 +64,27 @@ def _from_words(where: str, identity: dict[str, Any], words: list[str], tags: li
     return Sentence(where, identity, words, tags, "".join(parts))
 
 
-def _from_text(source: TaskSource, columns: Columns, row: Row, texts: Sequence[int]) -> Sentence:
+def _raw_text(source: TaskSource, row: Row, texts: Sequence[int]) -> str:
     """Every character keeps its position, so that offsets hold for the user's own text."""
     cells = (x if isinstance(x := row.cells[n], str) else source.text(x, row.where) for n in texts)
-    text = re.sub("[\ud800-\udfff]", "\ufffd", " ".join(cells))
-    spaced = re.sub(f"{CHINESE}|{UNSPACED}" if source.options.from_spans else CHINESE, r" \g<0> ", text)
-    words = [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)]
-    return Sentence(row.where, columns.identity(row), words, [], text)
+    return re.sub("[\ud800-\udfff]", "\ufffd", " ".join(cells))
+
+
+def _from_text(where: str, identity: dict[str, Any], text: str, options: Options) -> Sentence:
+    words, single = [], f"{CHINESE}|{UNSPACED}" if options.from_spans else CHINESE
+    for number, part in enumerate(HANDLE.split(text) if options.whole_handles else [text]):
+        spaced = re.sub(single, r" \g<0> ", part)
+        words += [part] if number % 2 else [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)]
+    return Sentence(where, identity, words, [], text)
+
+
+def _from_row(source: TaskSource, columns: Columns, row: Row, texts: Sequence[int]) -> Sentence:
+    return _from_text(row.where, columns.identity(row), _raw_text(source, row, texts), source.options)
+
+
+def _cuts_a_handle(text: str, spans: Sequence[Span]) -> bool:
+    edges = {edge for span in spans for edge in (span.start, span.end)}
+    return any(not edges.isdisjoint(range(found.start() + 1, found.end())) for found in HANDLE.finditer(text))
 
 
 def _column(source: TaskSource, role: str, wanted: str | None, width: int) -> int:
@@ -128,13 +145,17 @@ def _with_spans(source: TaskSource, columns: Columns, label: list[int]) -> Itera
     texts = columns.texts() if any(columns.names) or source.settings.text else [0]
     require(len(texts) == 1, f"{source.name}: spans count the characters of one text: choose it with --text")
     columns.settle(texts, label)
-    source.remember(from_spans=True)
+    rows = []
     for row in columns.table.rows:
-        sentence = _from_text(source, columns, row, texts)
         if row.cells[label[0]] is None:
             source.note("texts whose entities are missing, taken to have none", row.where)
-        spans = sorted(set(read_spans(source, row.where, sentence.text, row.cells[label[0]])))
-        yield sentence._replace(tags=tags_of(source, row.where, sentence.characters(), spans), spans=spans)
+        text = _raw_text(source, row, texts)
+        spans = sorted(set(read_spans(source, row.where, text, row.cells[label[0]])))
+        rows.append((row.where, columns.identity(row), text, spans))
+    source.remember(from_spans=True, whole_handles=not any(_cuts_a_handle(text, spans) for *_, text, spans in rows))
+    for where, identity, text, spans in rows:
+        sentence = _from_text(where, identity, text, source.options)
+        yield sentence._replace(tags=tags_of(source, where, sentence.characters(), spans), spans=spans)
     # They named the entities' types, and the model's labels are tags.
     source.label_names = []
 
@@ -151,7 +172,7 @@ def _records(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
     raw = columns.names.index("text") if "text" in columns.names else words[0]
     for row in columns.table.rows:
         if isinstance(row.cells[words[0]], str) and not tags:
-            yield _from_text(source, columns, row, words)
+            yield _from_row(source, columns, row, words)
             continue
         where, lists = row.where, [row.cells[column] or [] for column in words + tags]
         refusal = f"{source.name}, {where}: words and tags must be lists, or a text must have `entities` with spans"
@@ -172,7 +193,7 @@ def _in_text(sentence: Sentence, text: Any) -> Sentence:
 
 def _raw_texts(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
     columns.settle(texts := columns.texts(), [])
-    return (_from_text(source, columns, row, texts) for row in columns.table.rows)
+    return (_from_row(source, columns, row, texts) for row in columns.table.rows)
 
 
 def _is_conll(source: TaskSource) -> bool:

@@ -42,6 +42,15 @@ def test_kana_and_hangul_are_tagged_a_character_at_a_time():
     assert (sentence.tags, notes) == (["B-A", "I-A", "O", "B-B", "I-B", "O"], [])
 
 
+def test_links_names_and_tags_stay_whole_unless_an_entity_is_part_of_one():
+    text = "@ann_1 saw #Paris: http://t.co/a-b, a@b.c #café"
+    rest = [",", "a", "@", "b", ".", "c", "#", "café"]
+    [whole], _ = sentences([{"text": text, "entities": [[0, 6, "A"]]}])
+    assert whole.words == ["@ann_1", "saw", "#Paris", ":", "http://t.co/a-b", *rest] and whole.tags[:2] == ["B-A", "O"]
+    [_, split], notes = sentences([{"text": "a", "entities": []}, {"text": text, "entities": [[12, 17, "B"]]}])
+    assert (split.words[5:7], split.tags[5:7], notes) == (["#", "Paris"], ["O", "B-B"], [])
+
+
 def test_overlaps_and_parts_of_words_are_counted():
     [sentence], notes = sentences([{"text": "Ann Lee parisian", "entities": [[0, 3, "A"], [0, 7, "B"], [8, 13, "C"]]}])
     assert (sentence.tags, len(sentence.spans), len(notes)) == (["B-B", "I-B", "B-C"], 3, 2)
