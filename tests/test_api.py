@@ -140,9 +140,9 @@ def test_a_corpus_that_was_trained_on_is_scored_on_its_heldout_part(bert, tmp_pa
     caplog.clear()
     flags = {"data": corpus, "seq_len": 32, "precision": "fp32"}
     results = fastbert.pretrain(**flags, model=start, output=tmp_path / "run", steps=2, batch_size=4)
-    assert ("nsp_loss" in results) == (family == "bert") and ("are unknown" in caplog.text) == (family != "roberta")
     model = shutil.move(tmp_path / "run/model", tmp_path / "moved")
     assert fastbert.evaluate(**flags, model=model) == pytest.approx(results | {"split": "heldout"})
     assert fastbert.evaluate(**flags, model=model, split="train", count=2)["split"] == "train"
     assert fastbert.evaluate(**flags, model=start, count=2)["split"] == "all"
+    assert ("nsp_loss" in results) == (family == "bert") and ("are unknown" in caplog.text) == (family != "roberta")
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["nsp"] == (family == "bert")

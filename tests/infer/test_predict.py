@@ -191,10 +191,11 @@ def test_inputs_and_earlier_answers_survive_a_mistake(bert, save, tmp_path):
     assert (data.read_text(), output.read_text(), len(list(tmp_path.iterdir()))) == (content, "earlier", 3)
 
 
-def test_one_job_at_a_time_writes_an_output_and_a_users_draft_stays(bert, save, tmp_path, monkeypatch):
-    output, draft, run_parts = tmp_path / "out.jsonl", save("out.jsonl.draft", "mine"), rows.run_parts
+def test_one_job_at_a_time_writes_an_output(bert, tmp_path, monkeypatch):
+    output, run_parts = tmp_path / "out.jsonl", rows.run_parts
 
     def with_a_second_job(*arguments):
+        monkeypatch.setattr(rows, "run_parts", run_parts)
         with refused("being written by another job"):
             predict(model=bert, data=["b"], output=output)
         yield from run_parts(*arguments)
@@ -202,6 +203,11 @@ def test_one_job_at_a_time_writes_an_output_and_a_users_draft_stays(bert, save, 
     monkeypatch.setattr(rows, "run_parts", with_a_second_job)
     answers = predict(model=bert, data=["a [MASK]", "[MASK]"], output=output)
     assert list(map(json.loads, output.read_text().splitlines())) == answers
+
+
+def test_a_users_draft_stays(bert, save, tmp_path):
+    output, draft = tmp_path / "out.jsonl", save("out.jsonl.draft", "mine")
+    predict(model=bert, data=["[MASK]"], output=output)
     assert sorted(tmp_path.iterdir()) == [output, draft] and draft.read_text() == "mine"
 
 

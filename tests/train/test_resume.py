@@ -43,8 +43,8 @@ def contents(folder):
 
 def as_released(run):
     """The same run in the first formats."""
-    edit(run / "run.json", lambda stored: [stored.pop(key) for key in ("steps", "crc32")])
-    edit(run / "run.json", lambda stored: [stored["settings"].pop(key) for key in ("schedule", "decay_share")])
+    edit(run / "run.json", lambda stored: [stored.pop(key, None) for key in ("steps", "crc32")])
+    edit(run / "run.json", lambda stored: [stored["settings"].pop(key, None) for key in ("schedule", "decay_share")])
     for path in run.glob("checkpoints/*/state.json"):
         stored = json.loads(path.read_text())
         path.write_text(json.dumps({"format_version": 1} | {key: stored[key] for key in ("step", "counters", "crc32")}))
@@ -182,21 +182,21 @@ def test_changes_that_would_spoil_a_run_are_refused_and_others_are_not(command, 
 
 @pytest.mark.parametrize("changed", ["folder", "tokenizer"])
 def test_the_model_may_move_but_not_change(finetune, stop_at, refusal, start, tmp_path, changed):
-    stop_at(finetune(steps=2), 1)
-    model = shutil.copytree(start, tmp_path / "moved")
+    model = shutil.copytree(start, tmp_path / "model")
+    stop_at(finetune(steps=2, model=model), 1)
     if changed == "folder":
         zero_the_middle(model / "model.safetensors")
     else:
         edit(model / "tokenizer.json", lambda stored: (x := stored["model"]["vocab"]).update(a=x["b"], b=x["a"]))
     assert f"--model's {changed} has other contents" in refusal(finetune(steps=2, model=model))
-    main(finetune(steps=2, model=shutil.copytree(start, model, dirs_exist_ok=True)))
+    main(finetune(steps=2, model=start))
 
 
 def test_a_setting_that_run_json_lacks_has_the_value_that_the_run_had(command, unfinished, refusal):
     as_released(unfinished)
     edit(unfinished / "run.json", lambda stored: stored["settings"].pop("mask_rate"))
-    assert "--schedule was linear, not wsd" in refusal(command(schedule="wsd"))
     assert "--mask_rate was 0.15, not 0.4" in refusal(command(mask_rate=0.4))
+    assert "--schedule was linear, not wsd" in refusal(command(schedule="wsd"))
     edit(unfinished / "run.json", lambda stored: stored["settings"].pop("lr"))
     assert "--lr was not recorded" in refusal(command())
 
