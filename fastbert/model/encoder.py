@@ -87,15 +87,12 @@ def _run_layer(
 def layer_parameters(parts: LayerParts) -> list[Tensor]:
     """In the order of LayerWeights, with Q, K and V apart."""
     owners = (parts.query, parts.key, parts.value, parts.attention_output, parts.attention_norm)
-    pairs = [_weight_and_bias(owner) for owner in (*owners, parts.intermediate, parts.output, parts.output_norm)]
-    weights, biases = zip(*pairs[:3], strict=True)
-    return [*weights, *biases, *(tensor for pair in pairs[3:] for tensor in pair)]
-
-
-def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor]:
-    """`_parameters` skips nn.Module's slow attribute lookup. DataParallel's replicas have plain attributes."""
-    own = module._parameters
-    return (own["weight"], own["bias"]) if "weight" in own else (module.weight, module.bias)
+    found: list[Tensor] = []
+    for owner in (*owners, parts.intermediate, parts.output, parts.output_norm):
+        # `_parameters` skips nn.Module's slow attribute lookup. DataParallel's replicas have plain attributes.
+        own = owner._parameters
+        found += (own["weight"], own["bias"]) if "weight" in own else (owner.weight, owner.bias)
+    return found[0:6:2] + found[1:6:2] + found[6:]
 
 
 def _settings(parts: LayerParts) -> LayerSettings:

@@ -6,8 +6,8 @@ launching them. Unlike a CUDA graph, a tape is cheap enough to record anew in ea
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import itemgetter
+from functools import partial, reduce
+from operator import itemgetter, or_
 from typing import Any
 
 import torch
@@ -19,21 +19,31 @@ from fastbert_kernels.backend import launch
 _ALLOCATIONS = (Tensor.new_empty, torch.empty_like)
 # What questions about a tensor return. They launch nothing.
 _ANSWERS = {torch.Size, torch.dtype, torch.device, bool, int}
-_PLAIN = {int, float, bool, str, type(None)}
+_PLAIN = {int, float, bool, str, type(None), torch.dtype}
+_SKIPPED = ("AutogradFunctionality", "ADInplaceOrView", "AutocastCUDA", "AutocastCPU")
+_SKIPPED_KEYS = reduce(or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in _SKIPPED))
+below_autograd = partial(torch._C._ExcludeDispatchKeyGuard, _SKIPPED_KEYS)
+"""Inside it calls skip autograd and autocast, which would look at each one and find nothing to do."""
+
+
+def untaped(function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
+    """What a tape does for a call that nothing will repeat."""
+    with below_autograd():
+        return function(*inputs)
 
 
 class Tape(TorchFunctionMode):
     """The first call runs `function(*inputs)`, which returns a sequence of tensors and Nones. Later calls repeat it.
 
     Their inputs must have the first one's shapes, strides, types and alignment. Any other tensor that `function`
-    reads, and all that it decides on the host, stay as they were.
+    reads, and all that it decides on the host, stay as they were. Neither autograd nor autocast sees it.
     """
 
     def __init__(self) -> None:
         super().__init__()
         # Every input, constant and result has a slot. A step reads some, fills some, and frees those that are done.
         self.slots: list[Any] = []
-        self.steps: list[tuple[Callable[..., Any], Callable[..., Any], int | slice, list[int]]] = []
+        self.steps: list[tuple[Callable[..., Any], Callable[..., Any] | None, int | slice, list[int]]] = []
         self.outputs: int | None = None
 
     def __call__(self, function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
@@ -41,10 +51,11 @@ class Tape(TorchFunctionMode):
             return self._record(function, inputs)
         slots = self.slots.copy()
         slots[: len(inputs)] = inputs
-        for call, arguments, results, done in self.steps:
-            slots[results] = call(*arguments(slots))
-            for slot in done:
-                slots[slot] = None
+        with below_autograd():
+            for call, arguments, results, done in self.steps:
+                slots[results] = call(*arguments(slots)) if arguments else call()
+                for slot in done:
+                    slots[slot] = None
         return slots[self.outputs]
 
     def _record(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor | None]) -> Sequence[Any]:
@@ -53,7 +64,7 @@ class Tape(TorchFunctionMode):
         self.slots, self.steps = [None] * len(inputs), []
         self.slot_of = {id(tensor): slot for slot, tensor in enumerate(inputs) if tensor is not None}
         self.last_use: dict[int, int] = {}
-        with self:
+        with below_autograd(), self:
             outputs = function(*inputs)
         kept = self._add(_listed, outputs, None)
         for slot, step in self.last_use.items():
@@ -68,7 +79,7 @@ class Tape(TorchFunctionMode):
         if function is launch:
             self._add_launch(args, kwargs or {}, result)
         elif function in _ALLOCATIONS:
-            self._add(*_allocation(result), result)
+            self._add_allocation(result)
         elif (
             result is None
             or _holds_tensors(result)
@@ -78,6 +89,12 @@ class Tape(TorchFunctionMode):
                 function, args = _without_keywords(function, args, kwargs)
             self._add(function, args, result)
         return result
+
+    def _add_allocation(self, tensor: Tensor) -> None:
+        slot = self.slot_of[id(tensor)] = len(self.slots)
+        self.last_use[slot] = len(self.steps)
+        self.slots.append(None)
+        self.steps.append((_allocation(tensor), None, slot, []))
 
     def _add_launch(self, args: Sequence[Any], options: dict[str, Any], kept: Any) -> None:
         if kept is None:
@@ -143,9 +160,9 @@ def _without_keywords(function: Any, args: Sequence[Any], keywords: dict[str, An
     return lambda out, *rest: others(*rest, out=out), (keywords["out"], *args)
 
 
-def _allocation(like: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+def _allocation(like: Tensor) -> Callable[[], Tensor]:
     if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         # What torch.compile's own code calls. It skips the dispatcher, which is half of an allocation's time.
         allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-        return allocate, (tuple(like.shape), like.stride(), like.dtype)
-    return partial(torch.empty, dtype=like.dtype, device=like.device), (like.shape,)
+        return partial(allocate, tuple(like.shape), like.stride(), like.dtype)
+    return partial(torch.empty, like.shape, dtype=like.dtype, device=like.device)

@@ -15,7 +15,7 @@ from fastbert_kernels.blocks.op import attention_block, feed_forward_block
 from fastbert_kernels.blocks.weights import BlockWeights, GradientSink
 from fastbert_kernels.sequences import Rows, Sequences
 from fastbert_kernels.sums import Unfinished, finish_sums
-from fastbert_kernels.tape import Tape
+from fastbert_kernels.tape import Tape, untaped
 from fastbert_kernels.varlen_attention import flash
 
 JOINED = 2 * len(BlockWeights._fields)
@@ -123,12 +123,13 @@ def encoder_layer(
     )
     x = x.contiguous()
     x_low = None if x.dtype == form.dtype else x.detach().to(form.dtype) if x_low is None else x_low
+    if not (usual := _is_usual((x, *tensors))):
+        tensors = [tensor.contiguous() for tensor in tensors]
     tracked = () if sink else tensors
     training = backward_follows(x, *tracked)
-    forward, tape = partial(_forward, form, layout, training), None
-    if shared.layers >= FEWEST_TAPED_LAYERS and layout.rows is None and _is_usual((x, *tensors)):
-        tape = shared.tape((form, x.dtype, x.device, training))
-        forward = partial(tape, forward)
+    repeats = usual and shared.layers >= FEWEST_TAPED_LAYERS and layout.rows is None
+    tape = shared.tape((form, x.dtype, x.device, training)) if repeats else None
+    forward = partial(tape or untaped, partial(_forward, form, layout, training))
     if not training:
         return forward(x, x_low, *seeds, *tensors)
     call = (forward, shared, tape, form, layout, seeds, sink, tensors if sink else ())
@@ -162,15 +163,15 @@ def _thirds(joined: Tensor | None) -> Sequence[Any]:
     return (None,) * 3 if joined is None else joined.split_with_sizes([joined.shape[0] // 3] * 3)
 
 
-def _operands(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def _operands(tensors: Sequence[Tensor], form: _Form) -> list[Tensor]:
     """Joined weights, with the matmuls' operands in `dtype`. Joining and casting are one launch together."""
-    ready, apart = [tensor.contiguous() for tensor in tensors[-JOINED:]], len(tensors) > JOINED
+    ready, apart, dtype = list(tensors[-JOINED:]), len(tensors) > JOINED, form.dtype
     targets: list[Tensor] = []
     sources: list[Tensor] = []
-    if apart and tensors[0].dtype == dtype:
+    if apart and form.dtypes[0] == dtype:
         ready[:2] = torch.cat(tensors[:3]), torch.cat(tensors[3:6])  # type: ignore[arg-type]
     elif apart:
-        rows, width = tensors[0].shape
+        rows, width = form.shapes[0]
         ready[:2] = tensors[0].new_empty((3 * rows, width), dtype=dtype), tensors[3].new_empty(3 * rows, dtype=dtype)
         targets += (*_thirds(ready[0]), *_thirds(ready[1]))
         sources += tensors[:6]
@@ -189,7 +190,7 @@ def _forward(
 ) -> Sequence[Any]:
     """The output, its copy in the matmuls' type if that differs, and in training what backward needs."""
     heads, attention_rate, first_rate, first_eps, rate, eps = form.settings
-    operands, middle_low, out_low = _operands(weights, form.dtype), None, None
+    operands, middle_low, out_low = _operands(weights, form), None, None
     if x_low is None:
         x, tokens = layout.select(x)
         x_low = x
@@ -250,8 +251,13 @@ def _new_gradients(like: Tensor, form: _Form, needed: Sequence[bool]) -> list[An
     if len(kinds) > JOINED:
         kinds[:6] = [((3 * shape[0], *shape[1:]), dtype) for shape, dtype in (kinds[0], kinds[3])]
         needed = [any(needed[:3]), *needed[5:]]
+    vectors = {}
+    # An allocation costs the host more than a view does.
+    for dtype in {dtype for shape, dtype in kinds if len(shape) == 1}:
+        sizes = [shape[0] for shape, own in kinds if len(shape) == 1 and own == dtype]
+        vectors[dtype] = iter(like.new_empty(sum(sizes), dtype=dtype).split_with_sizes(sizes))
     return [
-        like.new_empty(shape, dtype=dtype) if need or len(shape) == 1 else None
+        next(vectors[dtype]) if len(shape) == 1 else like.new_empty(shape, dtype=dtype) if need else None
         for (shape, dtype), need in zip(kinds, needed, strict=True)
     ]
 
@@ -277,9 +283,8 @@ class _Layer(torch.autograd.Function):
         grad, accumulate = grad.contiguous(), bool(sink and sink.accumulate)
         backward = partial(_backward, form, layout, ctx.count, accumulate, needed)
         tensors = (*ctx.seeds, *ctx.saved_tensors, *ctx.untracked, *(sink.tensors if sink else ()))
-        if tape and _is_usual((grad,)):
-            backward = partial(shared.tape((tape, accumulate, needed)), backward)
-        gradients = backward(grad, *tensors)
+        run = shared.tape((tape, accumulate, needed)) if tape and _is_usual((grad,)) else untaped
+        gradients = run(backward, grad, *tensors)
         if sink:
             sink.on_written()
         return None, None, *gradients
