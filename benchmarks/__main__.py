@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from benchmarks import check, commands, quality
+from benchmarks import check, commands, curves, quality
 from fastbert import cli
 
 COMMANDS: dict[str, tuple[Any, str]] = {
@@ -14,6 +14,7 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "registers": (commands.Registers, "list each kernel's registers and blocks a multiprocessor, with no GPU"),
     "data": (commands.Data, "time prepare and batch making"),
     "quality": (quality.Quality, "count steps and seconds to a held-out loss, for each recipe"),
+    "curves": (curves.Curves, "draw held-out loss against seconds, beside transformers on the same batches"),
     "check": (check.Check, "test and measure a GPU in one run"),
     "report": (commands.Report, "turn result files into docs/performance.md and the README's headline"),
 }

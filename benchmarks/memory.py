@@ -34,6 +34,7 @@ MATMUL_FLOPS_PER_S, ATTENTION_FLOPS_PER_S, BYTES_PER_S, LAUNCH_SECONDS = 710e12,
 # These write their first argument without reading it, or take only its shape.
 OVERWRITING = {"copy_", "fill_", "zero_", "random_", "uniform_", "_foreach_copy_", "_foreach_zero_"}
 NO_LAUNCH = {"_unsafe_view", "_local_scalar_dense", "record_stream", "is_pinned", "set_", "resize_"}
+COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 MATMULS = {"mm", "addmm", "addmm_"}
 
 
@@ -96,6 +97,10 @@ class Launches(TorchDispatchMode):
         self.note, self.accessed = note, dict[Any, list[str]]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        # Autograd would take `linear` and the like apart, but a layer's calls skip it.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE):
+            with self:
+                return op._op_dk(COMPOSITE, *args, **kwargs or {})
         result = op(*args, **kwargs or {})
         if launch := operator_launch(op, args, kwargs or {}, result):
             self.note(launch)

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 
 import fastbert
-from benchmarks import quality
+from benchmarks import curves, quality
 from fastbert import InputError
 from fastbert.cli import parse
 from fastbert.data.corpus.stored import Corpus
@@ -14,6 +14,7 @@ from fastbert.model.loading import SIZES
 from fastbert.recipe import FOLDER
 from fastbert.settings import PretrainSettings
 from fastbert.tasks import pretraining_setup
+from tests import DEVICE
 
 
 def settings(*flags):
@@ -98,6 +99,15 @@ def test_quality_shows_the_fast_recipe_ahead_and_repeats_no_run(corpus, tmp_path
     assert len(list(paths["runs"].iterdir())) == 2 and "<svg" in paths["chart"].read_text()
     (record,) = paths["runs"].glob("fast-*/run.json")
     assert json.loads(record.read_text())["settings"]["init"] == "neighbours"
+
+
+def test_without_dropout_the_curve_is_that_of_transformers(corpus, tmp_path):
+    flags = {"model": "tiny", "steps": 10, "batch_size": 4, "seq_len": 32, "eval_count": 8, "seeds": 1, "dropout": 0}
+    curves.Curves(data=str(corpus), output=str(tmp_path / "curves.json"), lr=2e-3, **flags).run()
+    rows = json.loads((tmp_path / "curves.json").read_text())["rows"]
+    eager, ours, fast = ([row["mlm_loss"] for row in run] for run in quality.grouped(rows, "system"))
+    assert ours == pytest.approx(eager, abs=0.02 if DEVICE.type == "cuda" else 1e-4)
+    assert fast[-1] < eager[-1] < eager[0] - 0.1 and (tmp_path / "curves.svg").exists()
 
 
 def test_the_verdict_takes_the_papers_best_rate_and_the_mean_of_the_fast_seeds():

@@ -54,7 +54,7 @@ class System(ExitStack):
 
     def __init__(self, model: Any, workload: Workload) -> None:
         super().__init__()
-        self.model, self.workload = model, workload
+        self.model, self.workload, self.lr = model, workload, LR
         self.notes: dict[str, Any] = {"compile_mode": None}
 
     def prepare(self, examples: Sequence[MaskedExamples]) -> list[Any]:
@@ -68,6 +68,9 @@ class System(ExitStack):
     def first_moments(self) -> dict[str, Tensor]:
         """Adam's, by transformers' names. After one step they are the clipped gradients, times a constant."""
         raise NotImplementedError
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        return self.model.state_dict()
 
     def run(self, batches: Sequence[Any], rounds: int, after_round: Callable[[], None] = lambda: None) -> Tensor:
         """Go through the batches `rounds` times. Returns what the last step gave, on the host."""

@@ -11,7 +11,7 @@ from torch import Tensor
 import fastbert
 from benchmarks.batches import MASK_RATE, take
 from benchmarks.parts import environment
-from benchmarks.systems.base import LR, System, pin
+from benchmarks.systems.base import System, pin
 from benchmarks.systems.inference import Forward
 from benchmarks.systems.stock import Eager
 from benchmarks.workloads import Workload
@@ -63,10 +63,13 @@ class OnEngine(System):
         return [[one_pass(take(step, numbers)) for numbers in passes] for step in examples]
 
     def step(self, batch: list[Batch]) -> Tensor:
-        return self.engine.step(batch, LR).sum()
+        return self.engine.step(batch, self.lr).sum()
 
     def first_moments(self) -> dict[str, Tensor]:
         return self.engine.optimizer.collect("mean")
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        return self.engine.export().state_dict()
 
 
 class Embedding(System):

@@ -53,6 +53,8 @@ class Eager(System):
         loss = self.loss(on_device(batch))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.parameters, RECIPE.max_grad_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.lr
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()

@@ -7,6 +7,7 @@ from benchmarks import commands, memory
 from benchmarks.batches import shape_of
 from benchmarks.parts import Process
 from benchmarks.workloads import Workload
+from fastbert_kernels.tape import below_autograd
 from tests.null_gpu.kernels import double_kernel, scale
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("nullgpu")]
@@ -34,6 +35,13 @@ def test_each_operand_counts_once_for_a_read_and_once_for_a_write(work, operands
     x = torch.ones(4, 4, device="cuda")
     (counts,) = memory.traffic(lambda: work(x), shape_of(Workload.named("tiny-16-b1"), 2)).values()
     assert (counts["launches"], counts["moved_bytes"]) == (1, operands * x.nbytes)
+
+
+def test_a_matmul_that_skips_autograd_counts_its_arithmetic():
+    x, launches = torch.ones(4, 4, device="cuda"), []
+    with memory.Launches(launches.append), below_autograd():
+        torch.nn.functional.linear(x, x)
+    assert [launch.flops for launch in launches] == [2 * 4**3]
 
 
 def test_base_128_moves_at_most_57_gb_with_the_fused_matmul():
