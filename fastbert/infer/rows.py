@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from tqdm import tqdm
 
 from fastbert.data.labelled.examples import Examples
 from fastbert.data.labelled.inputs import chunks
 from fastbert.data.labelled.source import TaskSource
 from fastbert.errors import InputError
 from fastbert.infer.runner import Runner
+from fastbert.progress import Bar
 from fastbert.tasks.task import Objective, Task
 from fastbert.train.feed import ahead
 from fastbert.train.flat import FlatLayer
@@ -32,7 +32,7 @@ def run_parts(
     """Each part's examples, with their outputs in order. The next part is tokenized meanwhile."""
     parts = chunks(objective.read(source), part_rows or PART_ROWS, PART_CHARACTERS, lambda r: sum(map(len, r.content)))
     done = 0
-    with tqdm(unit=" rows", leave=False, delay=2, disable=None) as bar:
+    with Bar(unit=" rows", leave=False, delay=2) as bar:
         for task in ahead(lambda records: Task(objective, records, source), parts):
             passes = by_length(task.examples.lengths, runner.pass_tokens)
             found = [runner(objective.outputs, task.batch(numbers)) for numbers in passes]

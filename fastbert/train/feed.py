@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.model.batch import Batch
-from fastbert.train.logs import Bar
+from fastbert.progress import Bar
 from fastbert.train.partition import BatchFunction
 from fastbert.train.ranks import Ranks
 

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import resource
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,11 +17,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from fastbert.errors import LossyStream
 from fastbert.files import write_whole
 from fastbert.model.loading import inner_width
+from fastbert.progress import Bar
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import TrainSettings
 from fastbert.train.trackers import start_trackers
@@ -70,16 +68,6 @@ class Meter:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-class Bar(tqdm):
-    """A progress bar that leaves no thread behind, and that outlives its terminal."""
-
-    monitor_interval = 0
-
-    def __init__(self, **options: Any) -> None:
-        self.stream = LossyStream(sys.stderr or io.StringIO())
-        super().__init__(file=self.stream, miniters=1, dynamic_ncols=True, **options)
-
-
 def _read(path: Path) -> Iterator[tuple[Line, int]]:
     """Each line that is whole, and where in the file it ends."""
     end = 0
@@ -98,9 +86,7 @@ class RunLog:
     def __init__(self, folder: Path, step: int, steps: int, settings: TrainSettings) -> None:
         self.folder, self.warned = folder, False
         self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        # In a batch job's log file, a line now and then.
-        interval = 0.1 if os.isatty(2) else 30
-        self.bar = Bar(desc="training", total=steps, initial=step, unit="step", smoothing=0.02, mininterval=interval)
+        self.bar = Bar(desc="training", total=steps, initial=step, unit="step", smoothing=0.02)
         # A step's evaluation comes after its checkpoint, so a resumed run makes it again.
         for path, last in ((folder / "metrics.jsonl", step), (folder / "heldout.jsonl", step - 1)):
             with self._despite_a_full_disk():
@@ -126,7 +112,7 @@ class RunLog:
                 self._draw()
 
     def say(self, message: str) -> None:
-        self.bar.write(message, file=self.bar.stream)
+        self.bar.say(message)
 
     def _write(self, name: str, line: Line) -> None:
         """JSON has no NaN, so what is not finite is null."""

@@ -30,7 +30,7 @@ def test_a_run_from_scratch_learns_and_leaves_a_stock_model(command, corpus, tmp
     run, (out, err) = tmp_path / "run", capsys.readouterr()
     results = json.loads((run / "results.json").read_text())
     assert json.loads(out) == results and results["mlm_loss"] < math.log(300) - 0.3
-    assert "tokens/s" in err and "step 15, held out" in err and "step 0," not in err
+    assert "tokens/s" in err and "step 15, held out" in err and "step 0," not in err and "\r" not in err
     steps, losses, mlm, nsp, rates, speeds = zip(
         *logged(run, ("step", "loss", "mlm_loss", "nsp_loss", "lr", "tokens_per_s")), strict=True
     )

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import shutil
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from fastbert.data.corpus import parts
@@ -40,6 +38,7 @@ from fastbert.data.tokenizer import (
 )
 from fastbert.errors import require
 from fastbert.files import lock, remove_drafts, user_path, write_json
+from fastbert.progress import Bar
 
 log = logging.getLogger(__name__)
 
@@ -226,10 +225,9 @@ class Preparation:
             self.wait_for(group.receipt)
             yield from filter(self.wait_for, group.parts())
 
-    def progress(self, label: str, **options: Any) -> tqdm:
+    def progress(self, label: str, **options: Any) -> Bar:
         shown = self.rank == 0 and log.isEnabledFor(logging.INFO)
-        interval = 0.1 if sys.stderr.isatty() else 5
-        return tqdm(desc=label, disable=not shown, delay=1, mininterval=interval, **options)
+        return Bar(desc=label, disable=not shown, delay=1, **options)
 
     def describe_files(self) -> str:
         if len(self.files) == 1:
