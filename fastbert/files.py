@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 
 from fastbert.errors import InputError, first_line
 
-DRAFT_NAME = re.compile(r"\..*\.[0-9a-f]{16}\.draft", re.DOTALL)
+DRAFT_NAME = re.compile(r"\.(.*)\.[0-9a-f]{16}\.draft", re.DOTALL)
+NAME_KEPT = 50
 
 
 class WriteError(InputError, OSError):
@@ -44,10 +45,12 @@ def is_draft(path: Path) -> bool:
     return bool(DRAFT_NAME.fullmatch(path.name))
 
 
-def remove_drafts(folder: Path) -> None:
-    """Clears what killed writers left. The caller must hold the folder's lock, as a live draft looks the same."""
-    for draft in filter(is_draft, folder.glob(".*")):
-        _delete(draft)
+def remove_drafts(folder: Path, name: str | None = None) -> None:
+    """Clears what killed writers left, or those of `name`. The caller must hold a lock: a live draft looks the same."""
+    for draft in folder.glob(".*.draft"):
+        # A name that is cut short could be another file's.
+        if (found := DRAFT_NAME.fullmatch(draft.name)) and (not name or (found[1] == name and len(name) < NAME_KEPT)):
+            _delete(draft)
 
 
 @contextmanager
@@ -95,7 +98,7 @@ def set_aside(folder: Path) -> None:
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     """A hidden name beside `path` that nobody else has. Whatever is left under it is deleted."""
-    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}.draft")
+    draft = path.with_name(f".{path.name[:NAME_KEPT]}.{secrets.token_hex(8)}.draft")
     try:
         yield draft
     except Exception as error:

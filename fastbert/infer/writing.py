@@ -13,7 +13,7 @@ import numpy as np
 from fastbert.data.read.files import DECOMPRESSORS
 from fastbert.data.read.header import NUMBER
 from fastbert.errors import require
-from fastbert.files import lock, write_whole
+from fastbert.files import lock, remove_drafts, write_whole
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -32,6 +32,7 @@ def claim_output(output: Path, inputs: Sequence[Path], model: str) -> Iterator[N
     marker = real.with_name(f".{real.name[-200:]}.fastbert-lock")
     with lock(marker, f"--output {output} is being written by another job"):
         try:
+            remove_drafts(real.parent, real.name)
             yield
         finally:
             marker.unlink(missing_ok=True)

@@ -205,10 +205,12 @@ def test_one_job_at_a_time_writes_an_output(bert, tmp_path, monkeypatch):
     assert list(map(json.loads, output.read_text().splitlines())) == answers
 
 
-def test_a_users_draft_stays(bert, save, tmp_path):
+def test_a_users_draft_stays_and_a_killed_jobs_goes(bert, save, tmp_path):
     output, draft = tmp_path / "out.jsonl", save("out.jsonl.draft", "mine")
+    another_jobs, killed = (save(f".{name}.jsonl.{'0' * 16}.draft", "half") for name in ("other", "out"))
     predict(model=bert, data=["[MASK]"], output=output)
-    assert sorted(tmp_path.iterdir()) == [output, draft] and draft.read_text() == "mine"
+    assert draft.read_text() == "mine" and not killed.exists()
+    assert sorted(tmp_path.iterdir()) == [another_jobs, output, draft]
 
 
 @pytest.mark.parametrize(
