@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -68,6 +70,24 @@ def test_a_flattened_model_matches_transformers(backend, way):
     ours = {slot.name: slot.view(grad) for unit, grad in zip(flat.units, buffers, strict=True) for slot in unit.slots}
     assert len(list(flat.parameters())) == 3 and all(slot.start % 8 == 0 for unit in flat.units for slot in unit.slots)
     assert_same_gradients(ours | {"loss": loss}, theirs, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_kernel_of_a_step_gives_the_same_bits_on_100_repeats(dtype):
+    """The null GPU has no races to show, so it only rehearses."""
+    card = "nullgpu" not in sys.modules
+    model = BertForPreTraining(sized_config("base", num_hidden_layers=4)) if card else small_model(dropout=0.1)
+    batch = (RandomSource(512, 30_522) if card else RandomSource(12)).batch(range(32 if card else 2))
+    model.to(DEVICE, dtype)
+
+    def step():
+        torch.manual_seed(0)
+        return gradients(model, mean_loss(model, batch))
+
+    first = step()
+    for _ in range(100 if card else 1):
+        torch.testing.assert_close(step(), first, rtol=0, atol=0)
 
 
 def test_activation_checkpointing_gives_the_same_gradients_under_dropout(backend):
