@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.data.labelled.examples import Examples
+from fastbert.data.labelled.heldout import heldout_rows
 from fastbert.data.labelled.labels import NO, PLACEHOLDERS, YES, label_key
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.labelled.texts import Texts
@@ -22,6 +23,12 @@ class Rerank(Classify):
     @property
     def label_names(self) -> list[str]:
         return ["0", "1"]
+
+    @classmethod
+    def heldout_rows(cls, records: Sequence[Texts]) -> set[int]:
+        """Whole queries, since a reranker is used on new ones. With one query there is only the usual way."""
+        queries = [record.texts[:1] for record in records]
+        return heldout_rows(queries, [()] * len(records)) or super().heldout_rows(records)
 
     def targets(self, records: Sequence[Texts], source: TaskSource) -> np.ndarray:
         for record in records:

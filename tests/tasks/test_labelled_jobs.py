@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, BertForSequenceClassification, pipeline
 
 from fastbert.cli import main
 from fastbert.infer.review_files import confusion_figure
+from fastbert.tasks.rerank import Rerank
 from fastbert.tasks.review import Review
 from fastbert.tasks.setup import dev_task
 from tests import labelled_files as files
@@ -151,6 +152,13 @@ def test_a_reranker_keeps_its_logit_its_loss_and_its_tokenizers_limit(bert, tmp_
     assert AutoTokenizer.from_pretrained(run / "model").model_max_length == 64
     short, long = predict(model=run / "model", data=[("who", "cat " * count) for count in (4, 9)])
     assert short["score"] == pytest.approx(long["score"], abs=1e-6)
+
+
+def test_a_reranker_is_scored_on_queries_that_it_was_not_trained_on():
+    rows = [{"query": f"q{n // 4}", "passage": f"p{n}", "label": n % 2} for n in range(80)]
+    held = Rerank.heldout_rows(records := list(Rerank.read(source_of(rows))))
+    assert len(held) == 8 and len({row // 4 for row in held}) == 2
+    assert len(Rerank.heldout_rows(records[:4])) == 1
 
 
 def test_spans_are_scored_by_their_characters_and_offsets_are_the_users(tuned, save):
