@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -118,4 +119,4 @@ def _described(
     for kind, first, end in entities:
         start_char, end_char = characters[first][0], characters[end - 1][1]
         entity = {"type": kind, "text": text[start_char:end_char], "start": first, "end": end}
-        yield entity | {"start_char": start_char, "end_char": end_char, "score": float(np.mean(scores[first:end]))}
+        yield entity | {"start_char": start_char, "end_char": end_char, "score": fmean(scores[first:end])}
