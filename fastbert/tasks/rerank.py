@@ -27,8 +27,8 @@ class Rerank(Classify):
     @classmethod
     def heldout_rows(cls, records: Sequence[Texts]) -> set[int]:
         """Whole queries, since a reranker is used on new ones. With one query there is only the usual way."""
-        queries = [record.texts[:1] for record in records]
-        return heldout_rows(queries, [()] * len(records)) or super().heldout_rows(records)
+        queries, labels = [record.texts[:1] for record in records], [[label_key(record.label)] for record in records]
+        return heldout_rows(queries, labels) or super().heldout_rows(records)
 
     def targets(self, records: Sequence[Texts], source: TaskSource) -> np.ndarray:
         for record in records:
