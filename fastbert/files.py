@@ -41,10 +41,6 @@ def lock(path: Path, busy: str) -> Iterator[None]:
         yield
 
 
-def is_draft(path: Path) -> bool:
-    return bool(DRAFT_NAME.fullmatch(path.name))
-
-
 def remove_drafts(folder: Path, name: str | None = None) -> None:
     """Clears what killed writers left, or those of `name`. The caller must hold a lock: a live draft looks the same."""
     for draft in folder.glob(".*.draft"):

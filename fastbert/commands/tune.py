@@ -45,6 +45,7 @@ def run(settings: Settings) -> None:
 
     from fastbert import doctor, tune
     from fastbert.model.loading import SIZES, load_config, sized_config
+    from fastbert.train.ranks import DTYPES
     from fastbert_kernels import tuning
     from fastbert_kernels.backend import backend_for
 
@@ -56,7 +57,7 @@ def run(settings: Settings) -> None:
         raise InputError(str(error)) from error
     require(backend == "triton", "nothing to tune: this GPU runs PyTorch's operators (see `fastbert doctor`)")
     config = sized_config(settings.model) if settings.model in SIZES else load_config(settings.model)
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[settings.precision]
+    dtype = DTYPES[settings.precision]
     tuner = tune.Tuner(doctor.Sizes.of(config), device, dtype, settings.batch_size * settings.seq_len, settings.seq_len)
     try:
         results = tuner.tune(settings.again)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from fastbert.files import remove, set_aside, write_folder, write_json
 
-LOWER_IS_BETTER = ("loss", "mse", "mae")
 log = logging.getLogger(__name__)
 
 
@@ -25,9 +24,8 @@ class Best(NamedTuple):
     score: float
 
     def beats(self, other: "Best | None") -> bool:
-        """A tie does not, so that patience runs out on a plateau."""
-        sign = -1 if self.metric.endswith(LOWER_IS_BETTER) else 1
-        return other is None or sign * self.score > sign * other.score
+        """Higher is better in every task's scores. A tie is not, so that patience runs out on a plateau."""
+        return other is None or self.score > other.score
 
 
 def _settle(folder: Path) -> None:

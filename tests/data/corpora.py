@@ -12,7 +12,7 @@ from fastbert.data.corpus.stored import Corpus
 from fastbert.data.settings import PrepareSettings
 from fastbert.data.tokenizer import SPECIAL_TOKENS
 
-PAD, UNK, CLS, SEP, MASK = range(5)
+_, UNK, CLS, SEP, MASK = range(5)
 FIRST_ID = len(SPECIAL_TOKENS)
 LETTERS = [*"abcdefghijklmnopqrstuvwxyz0123456789"]
 SPELLING = [*LETTERS, *(f"##{letter}" for letter in LETTERS), *".,[]"]

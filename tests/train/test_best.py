@@ -13,7 +13,7 @@ from tests.train.conftest import saved_steps
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 # After each epoch of four steps.
-SCORES = {"accuracy": [0.5, 0.9, 0.6, 0.9, 0.7, 0.8], "loss": [3.0, 2.0, 2.5, 1.5, 1.0, 1.2]}
+SCORES = {"accuracy": [0.5, 0.9, 0.6, 0.9, 0.7, 0.8], "f1": [0.1, 0.4, 0.3, 0.5, 0.8, 0.7]}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def best_step(run):
     return step
 
 
-@pytest.mark.parametrize(("flags", "step"), [({}, 8), ({"metric": "loss"}, 20)])
+@pytest.mark.parametrize(("flags", "step"), [({}, 8), ({"metric": "f1"}, 20)])
 def test_the_best_survives_a_resume_even_from_before_it(finetune, scripted, stop_at, tmp_path, flags, step):
     arguments, run = finetune(epochs=6, save_every=4, keep_checkpoints=9, **flags), tmp_path / "run"
     stop_at(arguments, 10)
