@@ -84,7 +84,7 @@ def train(name: str, settings: PretrainSettings, workload: Workload, corpus: Cor
 
     from benchmarks.batches import padded
     from benchmarks.systems import ours, stock
-    from benchmarks.systems.base import on_device
+    from benchmarks.systems.base import System, on_device
     from benchmarks.timing import DEVICE, now
     from fastbert.tasks import pretraining_setup as setup
     from fastbert.train.ranks import join_ranks
@@ -97,7 +97,9 @@ def train(name: str, settings: PretrainSettings, workload: Workload, corpus: Cor
     if settings.init == "neighbours":
         setup.count_neighbours(model, [corpus], settings.seed)
     seconds = now() - start
-    system = stock.Eager(model, workload) if name == "eager" else ours.OnEngine(model, workload, beta2=settings.beta2)
+    system: System = (
+        stock.Eager(model, workload) if name == "eager" else ours.OnEngine(model, workload, beta2=settings.beta2)
+    )
     with system:
         for steps in np.array_split(np.arange(1, settings.steps + 1), min(POINTS, settings.steps)):
             numbers = [training.step_numbers(step, settings.batch_size) for step in steps]

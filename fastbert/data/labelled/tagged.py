@@ -71,7 +71,8 @@ def _raw_text(source: TaskSource, row: Row, texts: Sequence[int]) -> str:
 
 
 def _from_text(where: str, identity: dict[str, Any], text: str, options: Options) -> Sentence:
-    words, single = [], f"{CHINESE}|{UNSPACED}" if options.from_spans else CHINESE
+    words: list[str] = []
+    single = f"{CHINESE}|{UNSPACED}" if options.from_spans else CHINESE
     for number, part in enumerate(HANDLE.split(text) if options.whole_handles else [text]):
         spaced = re.sub(single, r" \g<0> ", part)
         words += [part] if number % 2 else [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)]
