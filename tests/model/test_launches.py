@@ -21,6 +21,10 @@ class Launches(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        # A layer's calls skip autograd, which would take `to` and `contiguous` apart and so show their copies.
+        with self:
+            if (result := function.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return result
         name = function.__name__.split(".")[0]
         if not function.is_view and "empty" not in name and name != "_unsafe_view":
             self.counts[name] += 1

@@ -164,7 +164,7 @@ def _thirds(joined: Tensor | None) -> Sequence[Any]:
 
 
 def _operands(tensors: Sequence[Tensor], form: _Form) -> list[Tensor]:
-    """Joined weights, with the matmuls' operands in `dtype`. Joining and casting are one launch together."""
+    """Joined weights, with the matmuls' operands in their type. Joining and casting are one launch together."""
     ready, apart, dtype = list(tensors[-JOINED:]), len(tensors) > JOINED, form.dtype
     targets: list[Tensor] = []
     sources: list[Tensor] = []
