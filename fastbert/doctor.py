@@ -252,10 +252,8 @@ class KernelChecks:
             return [out, *torch.autograd.grad(out, leaves, grad.to(dtype))]
 
         sums = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-        layer, shared = (
-            whole.LayerWeights(weights, GradientSink(sums, True, lambda: None)),
-            whole.Pass(whole.FEWEST_TAPED_LAYERS),
-        )
+        layer = whole.LayerWeights(weights, GradientSink(sums, True, lambda: None))
+        shared = whole.Pass(whole.FEWEST_TAPED_LAYERS, x)
         settings, layout = whole.LayerSettings(heads, 0.0, 0.0, 1e-12, 0.0, 1e-12), whole.Layout(sequences)
         out = leaf = x.detach().requires_grad_()
         for depth in range(3):

@@ -40,10 +40,8 @@ ROUNDS, REPEATS = 9, 4
 # About ten milliseconds, in which the host queues the work to be timed.
 HEAD_START_CYCLES = 20_000_000
 
-# Estimates, for when nothing has been measured: one layer of BERT-base on an H100 with its share of the step's
-# other work, and the speed of a multiprocessor's tensor cores beside an H100's, by the makers' figures.
-BASE_TOKEN_SECONDS, LAYER_HOST_SECONDS = 1e-7, 2e-3
-SPEEDS, CONSUMER_SPEED = {80: 0.4, 90: 1.0, 100: 2.0, 103: 2.0}, 0.17
+# An estimate, for when nothing has been measured.
+LAYER_HOST_SECONDS = 2e-3
 # A step's host has more to do than its layers, and it does not work at an even pace.
 HOST_MARGIN = 2
 FILLING_TOKENS = 16_384
@@ -205,26 +203,14 @@ def _graph_key(sizes: Sizes, dtype: torch.dtype) -> str:
     return f"graph tokens {dtype} {[sizes.width, sizes.heads, sizes.inner]}"
 
 
-def _token_seconds(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> float:
-    """An estimate for one layer. In BERT-base three fifths go on matmuls, and the rest grows only with the width."""
-    base, card = Sizes(), tuning.card(device)
-    matmuls = sizes.width * (2 * sizes.width + sizes.inner) / (base.width * (2 * base.width + base.inner))
-    speed = SPEEDS.get(card.capability, CONSUMER_SPEED) * card.multiprocessors / 132
-    return (
-        BASE_TOKEN_SECONDS
-        * (0.6 * matmuls + 0.4 * sizes.width / base.width)
-        / speed
-        * (8 if dtype.itemsize == 4 else 1)
-    )
-
-
 def graph_tokens(config: Any, device: torch.device, dtype: torch.dtype) -> int:
     """The tokens in a training pass below which the device would wait for the host: as measured, or else estimated."""
     if device.type != "cuda":
         return 0
     sizes = Sizes.of(config)
     found = tuning.remembered(device).get(_graph_key(sizes, dtype))
-    return found if isinstance(found, int) else round(LAYER_HOST_SECONDS / _token_seconds(sizes, device, dtype))
+    estimate = LAYER_HOST_SECONDS / tuning.token_seconds(sizes.width, sizes.inner, device, dtype)
+    return found if isinstance(found, int) else round(estimate)
 
 
 def choices_for_run(
@@ -234,7 +220,8 @@ def choices_for_run(
     if backend_for(device) != "triton":
         return {}
     tuner = Tuner(Sizes.of(config), device, dtype, tokens_a_pass, seq_len)
-    seconds = passes_in_run * tokens_a_pass * config.num_hidden_layers * _token_seconds(tuner.sizes, device, dtype)
+    layer_seconds = tokens_a_pass * tuning.token_seconds(tuner.sizes.width, tuner.sizes.inner, device, dtype)
+    seconds = passes_in_run * config.num_hidden_layers * layer_seconds
     if measures_itself(device) and seconds >= REPAYING_SECONDS and tuner.untuned():
         try:
             tuner.tune()

@@ -12,9 +12,10 @@ from fastbert.hf import support
 from fastbert.hf.places import Places, find_places, send
 from fastbert.model.embeddings import embed_at
 from fastbert.model.encoder import layer_outputs
-from fastbert.model.families import family_of, layers_of, projection_of
+from fastbert.model.families import family_of, layers_of, parts_of, projection_of
 from fastbert.model.internals import attention_name
 from fastbert_kernels.backend import backend_for
+from fastbert_kernels.blocks.whole import picking_rows_pays
 
 # Fewer rows than these save less, on a CPU, than packing costs.
 ROWS_WORTH_SKIPPING = 32
@@ -81,6 +82,9 @@ def encode_padded(
         support.refuse((places.chosen.any(1) != real.chosen.any(1)).any(), "eager attention reads an empty sequence")
     layers = layers_of(base_model)
     last = wanted if only_read and len(layers) else places
+    if kernels and last is not places and not called:
+        up_weight = parts_of(layers[-1]).intermediate.weight
+        last = last if picking_rows_pays(len(places) - len(last), len(layers), up_weight) else places
 
     if not kernels and (everything or only_read or real.everywhere) and _packing_gains_nothing(config, real, last):
         padded = _padded_states(base_model, call, None if real.everywhere else call["attention_mask"])

@@ -119,7 +119,7 @@ def must_call(children: Mapping[str, Any]) -> set[nn.Module]:
         if kind is None:
             if changed or type(child) not in KNOWN:
                 check_known(child)
-            if inner := must_call(state["_modules"]):
+            if (below := state["_modules"]) and (inner := must_call(below)):
                 found |= {child, *inner}
         elif changed or type(child) is not kind:
             fetched = [_check_hooks(part) for part in child.modules()]

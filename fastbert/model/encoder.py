@@ -51,7 +51,7 @@ def layer_outputs(
     a dropout that is in it too. Each output passes through `observe`, which must keep its values.
     """
     layers = list(layers_of(base_model))
-    shared, narrow = Pass(len(layers)), None
+    shared, narrow = Pass(len(layers), hidden), None
     training = base_model.training and torch.is_grad_enabled()
     all_marked = training and vars(base_model).get("gradient_checkpointing")
     for depth, layer in enumerate(layers):

@@ -79,13 +79,6 @@ def finish_sums(unfinished: Sequence[Unfinished], accumulate: bool = False) -> N
     launch(column_sums_kernel, grid, *arguments, ACCUMULATE=accumulate, ROWS=256, COLUMNS=COLUMNS)
 
 
-def column_sums(partials: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """A new vector for each part of the partial sums."""
-    vectors = [partials.new_empty(partials.shape[2], dtype=dtype) for _ in range(partials.shape[0])]
-    finish_sums([(partials, vectors)])
-    return vectors
-
-
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> Tensor:
     """`total += left @ right` inside the matmul, or `=`. `total` may be fp32 while the operands are half."""
     if total.dtype != left.dtype:

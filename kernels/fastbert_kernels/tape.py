@@ -1,29 +1,31 @@
 """Repeats a run of allocations, matmuls and launches on other tensors, without the Python that worked it out.
 
 The layers of one pass launch the same kernels at the same sizes, and working those out takes the host longer than
-launching them. Unlike a CUDA graph, a tape is cheap enough to record anew in each pass, and allocates as it goes.
+launching them. Unlike a CUDA graph, a tape is cheap enough to record anew in each pass, and allocates its outputs.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import itemgetter, or_
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastbert_kernels.autograd import below_autograd
 from fastbert_kernels.backend import launch
 
 _ALLOCATIONS = (Tensor.new_empty, torch.empty_like)
+_VIEWS = (Tensor.t, Tensor.split_with_sizes, Tensor.__getitem__)
+# A temporary of up to this size serves every call. A larger one is freed after its last use, which lowers the peak,
+# and its pass keeps a GPU busy for longer than the host needs.
+MOST_KEPT_BYTES = 1 << 24
 # What questions about a tensor return. They launch nothing.
 _ANSWERS = {torch.Size, torch.dtype, torch.device, bool, int}
+_TENSORS = {Tensor, torch.nn.Parameter}
 _PLAIN = {int, float, bool, str, type(None), torch.dtype}
-_SKIPPED = ("AutogradFunctionality", "ADInplaceOrView", "AutocastCUDA", "AutocastCPU")
-_SKIPPED_KEYS = reduce(or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in _SKIPPED))
-below_autograd = partial(torch._C._ExcludeDispatchKeyGuard, _SKIPPED_KEYS)
-"""Inside it calls skip autograd and autocast, which would look at each one and find nothing to do."""
 
 
 def untaped(function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
@@ -41,10 +43,16 @@ class Tape(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.erase()
+
+    def erase(self) -> None:
+        """Frees the temporaries. The next call records again."""
         # Every input, constant and result has a slot. A step reads some, fills some, and frees those that are done.
         self.slots: list[Any] = []
         self.steps: list[tuple[Callable[..., Any], Callable[..., Any] | None, int | slice, list[int]]] = []
         self.outputs: int | None = None
+        # By the address of its memory: the step that allocates a small tensor, those that view it, and their results.
+        self.small: dict[int, dict[int, Any]] = {}
 
     def __call__(self, function: Callable[..., Sequence[Any]], *inputs: Tensor | None) -> Sequence[Any]:
         if self.outputs is None:
@@ -59,18 +67,33 @@ class Tape(TorchFunctionMode):
         return slots[self.outputs]
 
     def _record(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor | None]) -> Sequence[Any]:
-        # A tensor that is given twice, as a tied weight is, might be two on a later call.
-        inputs = [None if tensor is None else tensor.detach() for tensor in inputs]
         self.slots, self.steps = [None] * len(inputs), []
-        self.slot_of = {id(tensor): slot for slot, tensor in enumerate(inputs) if tensor is not None}
+        self.slot_of: dict[int, int] = {}
         self.last_use: dict[int, int] = {}
+        inputs = list(inputs)
+        for slot, tensor in enumerate(inputs):
+            if tensor is not None:
+                if id(tensor) in self.slot_of:
+                    # A tensor that is given twice, as a tied weight is, might be two on a later call.
+                    tensor = inputs[slot] = tensor.detach()
+                self.slot_of[id(tensor)] = slot
         with below_autograd(), self:
             outputs = function(*inputs)
         kept = self._add(_listed, outputs, None)
         for slot, step in self.last_use.items():
             self.steps[step][3].append(slot)
+        self._keep_temporaries(outputs)
         self.outputs = kept
         return outputs
+
+    def _keep_temporaries(self, outputs: Sequence[Any]) -> None:
+        """Small tensors that no output shares memory with become constants, and so do their views."""
+        for address in [_address(tensor) for tensor in outputs if tensor is not None]:
+            self.small.pop(address, None)
+        results = {step: result for made in self.small.values() for step, result in made.items()}
+        for step, result in results.items():
+            self.slots[self.steps[step][2]] = result
+        self.steps = [entry for step, entry in enumerate(self.steps) if step not in results]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs) if kwargs else function(*args)
@@ -83,17 +106,21 @@ class Tape(TorchFunctionMode):
         elif (
             result is None
             or _holds_tensors(result)
-            or (type(result) is Tensor and not _is_idle(function, args, result))
+            or (type(result) in _TENSORS and not _is_idle(function, args, result))
         ):
             if kwargs:
                 function, args = _without_keywords(function, args, kwargs)
             self._add(function, args, result)
+            if function in _VIEWS and (made := self.small.get(_address(result))):
+                made[len(self.steps) - 1] = result
         return result
 
     def _add_allocation(self, tensor: Tensor) -> None:
         slot = self.slot_of[id(tensor)] = len(self.slots)
         self.last_use[slot] = len(self.steps)
         self.slots.append(None)
+        if tensor.nbytes <= MOST_KEPT_BYTES:
+            self.small[_address(tensor)] = {len(self.steps): tensor}
         self.steps.append((_allocation(tensor), None, slot, []))
 
     def _add_launch(self, args: Sequence[Any], options: dict[str, Any], kept: Any) -> None:
@@ -108,7 +135,7 @@ class Tape(TorchFunctionMode):
         slots, slot_of, reads = self.slots, self.slot_of, []
         for argument in arguments:
             kind = type(argument)
-            slot = slot_of.get(id(argument)) if kind is Tensor else None if kind in _PLAIN else self._holder(argument)
+            slot = None if kind in _PLAIN else slot_of.get(id(argument)) if kind in _TENSORS else self._holder(argument)
             if slot is None:
                 slot = len(slots)
                 slots.append(argument)
@@ -138,6 +165,10 @@ class Tape(TorchFunctionMode):
 
 def _holds_tensors(value: Any) -> bool:
     return (type(value) is tuple or type(value) is list) and bool(value) and isinstance(value[0], Tensor)
+
+
+def _address(result: Any) -> int:
+    return (result[0] if _holds_tensors(result) else result).untyped_storage().data_ptr()
 
 
 def _is_idle(function: Any, args: Sequence[Any], result: Tensor) -> bool:

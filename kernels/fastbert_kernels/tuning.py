@@ -19,6 +19,10 @@ from fastbert_kernels.backend import choice
 from fastbert_kernels.language import HAS_TRITON, triton
 
 CACHE_FORMAT = 1
+# Estimates: a token's training in one layer of BERT-base on an H100, with its share of the step's other work, and
+# the speed of a multiprocessor's tensor cores beside an H100's, by the makers' figures.
+BASE_TOKEN_SECONDS = 1e-7
+SPEEDS, CONSUMER_SPEED = {80: 0.4, 90: 1.0, 100: 2.0, 103: 2.0}, 0.17
 Plan = TypeVar("Plan")
 
 
@@ -158,6 +162,13 @@ def card(device: torch.device) -> Card:
         return Card(device.type, 90, 132)
     found = torch.cuda.get_device_properties(device)
     return Card(found.name, 0 if torch.version.hip else found.major * 10 + found.minor, found.multi_processor_count)
+
+
+def token_seconds(width: int, inner: int, device: torch.device, dtype: torch.dtype) -> float:
+    """An estimate for one layer. In BERT-base three fifths go on matmuls, and the rest grows only with the width."""
+    found, matmuls = card(device), width * (2 * width + inner) / (6 * 768**2)
+    speed = SPEEDS.get(found.capability, CONSUMER_SPEED) * found.multiprocessors / 132
+    return BASE_TOKEN_SECONDS * (0.6 * matmuls + 0.4 * width / 768) / speed * (8 if dtype.itemsize == 4 else 1)
 
 
 def matmul_order() -> str:

@@ -7,7 +7,7 @@ from benchmarks import commands, memory
 from benchmarks.batches import shape_of
 from benchmarks.parts import Process
 from benchmarks.workloads import Workload
-from fastbert_kernels.tape import below_autograd
+from fastbert_kernels.autograd import below_autograd
 from tests.null_gpu.kernels import double_kernel, scale
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("nullgpu")]

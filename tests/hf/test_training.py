@@ -9,6 +9,7 @@ from torch import nn
 import fastbert
 from fastbert.hf.places import find_places
 from fastbert.model import encoder
+from fastbert_kernels.blocks import whole
 from tests import DEVICE
 from tests.hf.models import CLASSES, assert_same, batch, pair, results
 from tests.model.test_launches import Launches
@@ -121,19 +122,30 @@ def test_second_order_gradients_on_the_kernels_name_the_remedy(monkeypatch):
         meta_gradient(pair(num_hidden_layers=1)[1], batch())
 
 
-def test_pre_training_on_a_ragged_batch_takes_at_most_450_launches_and_one_wait(monkeypatch):
+@pytest.mark.parametrize(("copies", "picks_rows"), [(1, False), (16, True)])
+def test_pre_training_on_a_ragged_batch_takes_at_most_450_launches_and_one_wait(copies, picks_rows, monkeypatch):
     """BERT-base in bf16 on meta tensors, which hold no values: any other wait for the device would raise."""
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
-    real = torch.arange(512) < torch.tensor([16, 512, 100, 333])[:, None]
-    waits = [real & (torch.rand(4, 512) < 0.15)]
+    real = torch.arange(512) < torch.tensor([16, 512, 100, 333] * copies)[:, None]
+    waits = [real & (torch.rand(real.shape) < 0.15)]
     monkeypatch.setattr(torch.Tensor, "cpu", lambda _: waits.pop())
     with torch.device("meta"):
-        model, ids = fastbert.BertForPreTraining(transformers.BertConfig()).bfloat16(), torch.zeros(4, 512).long()
+        model, ids = fastbert.BertForPreTraining(transformers.BertConfig()).bfloat16(), torch.zeros(real.shape).long()
     launches = Launches()
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *call: launches.kernel(*call))
     with launches:
         model(ids, real, ids, labels=ids, next_sentence_label=ids[:, 0]).loss.backward()
     assert launches.counts["attention_forward_kernel"] == 12 and launches.counts.total() <= 450, launches.counts
+    # The last layer leaves rows out only where that saves the device more than it costs the host.
+    assert launches.counts["index_add_"] == picks_rows
+
+
+@pytest.mark.parametrize("name", ["BertForPreTraining", "BertForSequenceClassification"])
+def test_a_small_batch_whose_last_layer_repeats_the_tape(name, monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    monkeypatch.setattr(whole, "FEWEST_TAPED_LAYERS", 2)
+    monkeypatch.setattr(whole, "untaped", None)
+    assert_same(*pair(name), batch(name, "mixed"))
 
 
 def test_inference_with_no_graph(backend):

@@ -77,7 +77,7 @@ def test_a_label_out_of_range_is_never_a_finite_loss(label, monkeypatch):
 def test_memory_is_bounded_and_offsets_fit_beyond_70360_rows(monkeypatch):
     sizes = []
     monkeypatch.setattr(op, "launch", lambda kernel, grid, logits, *_, **__: sizes.append(logits.numel()))
-    monkeypatch.setattr(op, "column_sums", lambda partials, dtype: [partials[0, 0].to(dtype)])
+    monkeypatch.setattr(op, "finish_sums", lambda *_, **__: None)
     hidden, weight = (torch.zeros(rows, 768, device="meta", requires_grad=True) for rows in (80_000, 30_522))
     linear_cross_entropy(hidden, weight, None, torch.zeros(80_000, dtype=torch.long, device="meta")).backward()
     assert sum(sizes) >= 2 * 80_000 * 30_522 and max(sizes) <= 1 << 28

@@ -1,6 +1,6 @@
 """A whole encoder layer as one autograd node, which is what keeps the host ahead of the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import attrgetter, or_
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from fastbert_kernels.blocks.weights import BlockWeights, GradientSink
 from fastbert_kernels.sequences import Rows, Sequences
 from fastbert_kernels.sums import Unfinished, finish_sums
 from fastbert_kernels.tape import Tape, untaped
+from fastbert_kernels.tuning import token_seconds
 from fastbert_kernels.varlen_attention import flash
 
 JOINED = 2 * len(BlockWeights._fields)
@@ -23,7 +24,11 @@ JOINED = 2 * len(BlockWeights._fields)
 OPERANDS = (0, 1, 2, 6, 7, 8)
 # With fewer, recording a tape costs more than repeating it saves.
 FEWEST_TAPED_LAYERS = 4
+# About what a layer costs the host more if it cannot repeat one.
+UNTAPED_SECONDS = 5e-4
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+# torch.compile's check that tensors have the classes, types, devices, sizes, strides and need for gradients of others.
+_Guards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
 
 
 class LayerSettings(NamedTuple):
@@ -73,23 +78,11 @@ def _take(x: Tensor, rows: Rows | None) -> Tensor:
     return x if rows is None else x.index_select(0, rows.indices)
 
 
-class Pass:
-    """What the layers of one pass through an encoder share: a draw of dropout seeds, and tapes of their launches."""
-
-    def __init__(self, layers: int) -> None:
-        self.layers, self.seeds = layers, tuple[Tensor, ...]()
-        self.tapes: dict[Any, Tape] = {}
-
-    def seeds_of(self, depth: int, device: torch.device) -> Sequence[Tensor]:
-        """One for each half."""
-        if not self.seeds:
-            # Rows of 16 bytes, since Triton would compile each kernel again for a seed of another alignment.
-            self.seeds = torch.randint(1 << 62, (2 * self.layers, 2), device=device).unbind()
-        return self.seeds[2 * depth : 2 * depth + 2]
-
-    def tape(self, kind: Any) -> Tape:
-        """For the calls of one `kind`, which do the same to their inputs."""
-        return self.tapes.get(kind) or self.tapes.setdefault(kind, Tape())
+def picking_rows_pays(skipped: int, layers: int, up_weight: Tensor) -> bool:
+    """Whether leaving rows out of a layer saves the device more than the host loses, which then has no tape for it."""
+    inner, width = up_weight.shape
+    saved = skipped * token_seconds(width, inner, up_weight.device, compute_dtype(up_weight))
+    return layers < FEWEST_TAPED_LAYERS or saved > UNTAPED_SECONDS
 
 
 class _Form(NamedTuple):
@@ -103,6 +96,60 @@ class _Form(NamedTuple):
     """Of the weights."""
 
 
+class _Way(NamedTuple):
+    """How a layer runs."""
+
+    form: _Form
+    training: bool
+    tape: Tape | None
+    forward: Callable[..., Sequence[Any]]
+
+
+class Pass:
+    """What the layers of one pass through an encoder share: a draw of dropout seeds, and tapes of their launches."""
+
+    def __init__(self, layers: int, x: Tensor) -> None:
+        self.layers, self.seeds = layers, tuple[Tensor, ...]()
+        self.kernels = use_triton(x) and not flash.chosen()
+        self.tapes: dict[Any, Tape] = {}
+        self.last: tuple[Any, ...] = (None, None, None)
+
+    def seeds_of(self, depth: int, x: Tensor) -> Sequence[Tensor]:
+        """One for each half."""
+        if not self.seeds:
+            # Rows of 16 bytes, since Triton would compile each kernel again for a seed of another alignment.
+            self.seeds = torch.randint(1 << 62, (2 * self.layers, 2), device=x.device).unbind()
+        return self.seeds[2 * depth : 2 * depth + 2]
+
+    def tape(self, kind: Any) -> Tape:
+        """For the calls of one `kind`, which do the same to their inputs."""
+        return self.tapes.get(kind) or self.tapes.setdefault(kind, Tape())
+
+    def erase_tapes(self) -> None:
+        """Autograd keeps a pass for as long as the caller keeps its loss, and the tapes hold memory."""
+        for tape in self.tapes.values():
+            tape.erase()
+
+    def way(
+        self, settings: LayerSettings, recompute: bool, tracked: bool, layout: Layout, x: Tensor, *weights: Tensor
+    ) -> _Way:
+        """A layer that is like the last taped one is known as such by a single call."""
+        choices = (settings, recompute, tracked, layout.rows is None, len(weights), torch.is_grad_enabled())
+        last_choices, guards, way = self.last
+        if choices == last_choices and guards.check(x, *weights) and _is_aligned((x, *weights)):
+            return way
+        shapes, dtypes = tuple(map(_SHAPE, weights)), tuple(map(_DTYPE, weights))
+        form = _Form(settings, recompute, compute_dtype(weights[0]), shapes, dtypes)
+        training = backward_follows(x, *(weights if tracked else ()))
+        forward = partial(_forward, form, layout, training)
+        if self.layers < FEWEST_TAPED_LAYERS or layout.rows is not None or not _is_usual((x, *weights)):
+            return _Way(form, training, None, partial(untaped, forward))
+        tape = self.tape((form, x.dtype, x.device, training))
+        way = _Way(form, training, tape, partial(tape, forward))
+        self.last = choices, _Guards(x, *weights, dynamic_dims_sizes=None, dynamic_dims_strides=None), way
+        return way
+
+
 def encoder_layer(
     weights: LayerWeights, settings: LayerSettings, x: Tensor, x_low: Tensor | None, layout: Layout, shared: Pass,
     depth: int,
@@ -111,34 +158,30 @@ def encoder_layer(
 
     The next layer spares a cast if it gets that copy as `x_low`.
     """
-    (tensors, sink, recompute), kernels = weights, use_triton(x) and not flash.chosen()
+    (tensors, sink, recompute), kernels = weights, shared.kernels
     if sink and not (kernels and len(tensors) == JOINED and (x.requires_grad or not torch.is_grad_enabled())):
         tensors, sink = sink.track(tensors), None
     if not kernels:
         return _in_two_blocks(tensors, settings, x, layout), None
     drops = settings.attention_rate or settings.first_rate or settings.second_rate
-    seeds = shared.seeds_of(depth, x.device) if drops else (None, None)
-    form = _Form(
-        settings, recompute, compute_dtype(tensors[0]), tuple(map(_SHAPE, tensors)), tuple(map(_DTYPE, tensors))
-    )
-    x = x.contiguous()
+    seeds, x = shared.seeds_of(depth, x) if drops else (None, None), x.contiguous()
+    form, training, tape, forward = shared.way(settings, recompute, not sink, layout, x, *tensors)
     x_low = None if x.dtype == form.dtype else x.detach().to(form.dtype) if x_low is None else x_low
-    if not (usual := _is_usual((x, *tensors))):
+    if not tape:
         tensors = [tensor.contiguous() for tensor in tensors]
-    tracked = () if sink else tensors
-    training = backward_follows(x, *tracked)
-    repeats = usual and shared.layers >= FEWEST_TAPED_LAYERS and layout.rows is None
-    tape = shared.tape((form, x.dtype, x.device, training)) if repeats else None
-    forward = partial(tape or untaped, partial(_forward, form, layout, training))
     if not training:
         return forward(x, x_low, *seeds, *tensors)
-    call = (forward, shared, tape, form, layout, seeds, sink, tensors if sink else ())
-    return _Layer.apply(call, x_low, x, *tracked)
+    call = (forward, shared, depth, tape, form, layout, seeds, sink, tensors if sink else ())
+    return _Layer.apply(call, x_low, x, *(() if sink else tensors))
+
+
+def _is_aligned(tensors: Sequence[Tensor]) -> bool:
+    return not reduce(or_, map(Tensor.data_ptr, tensors)) & 15
 
 
 def _is_usual(tensors: Sequence[Tensor]) -> bool:
     plain = set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
-    return plain and all(map(Tensor.is_contiguous, tensors)) and not reduce(or_, map(Tensor.data_ptr, tensors)) & 15
+    return plain and all(map(Tensor.is_contiguous, tensors)) and _is_aligned(tensors)
 
 
 def _in_two_blocks(tensors: Sequence[Tensor], settings: LayerSettings, x: Tensor, layout: Layout) -> Tensor:
@@ -168,9 +211,7 @@ def _operands(tensors: Sequence[Tensor], form: _Form) -> list[Tensor]:
     ready, apart, dtype = list(tensors[-JOINED:]), len(tensors) > JOINED, form.dtype
     targets: list[Tensor] = []
     sources: list[Tensor] = []
-    if apart and form.dtypes[0] == dtype:
-        ready[:2] = torch.cat(tensors[:3]), torch.cat(tensors[3:6])  # type: ignore[arg-type]
-    elif apart:
+    if apart:
         rows, width = form.shapes[0]
         ready[:2] = tensors[0].new_empty((3 * rows, width), dtype=dtype), tensors[3].new_empty(3 * rows, dtype=dtype)
         targets += (*_thirds(ready[0]), *_thirds(ready[1]))
@@ -279,12 +320,14 @@ class _Layer(torch.autograd.Function):
         refuse_second_order()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        (shared, tape, form, layout), sink, needed = ctx.call, ctx.sink, ctx.needs_input_grad[3:]
+        (shared, depth, tape, form, layout), sink, needed = ctx.call, ctx.sink, ctx.needs_input_grad[3:]
         grad, accumulate = grad.contiguous(), bool(sink and sink.accumulate)
         backward = partial(_backward, form, layout, ctx.count, accumulate, needed)
         tensors = (*ctx.seeds, *ctx.saved_tensors, *ctx.untracked, *(sink.tensors if sink else ()))
         run = shared.tape((tape, accumulate, needed)) if tape and _is_usual((grad,)) else untaped
         gradients = run(backward, grad, *tensors)
+        if not (depth and ctx.needs_input_grad[2]):
+            shared.erase_tapes()
         if sink:
             sink.on_written()
         return None, None, *gradients

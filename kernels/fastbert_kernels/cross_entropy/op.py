@@ -1,94 +1,93 @@
 """The masked-LM softmax: decoder, softmax and cross-entropy, a chunk of rows at a time."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from fastbert_kernels.autograd import differentiable
 from fastbert_kernels.backend import ceil_div, compute_dtype, launch, readable_on_host, use_triton
 from fastbert_kernels.cross_entropy import kernels, reference
-from fastbert_kernels.sums import add_product, column_sums
+from fastbert_kernels.sums import add_product, finish_sums
 
 # cuBLAS is far slower on sizes that are not multiples of 8, and 30,522 is not.
 VOCABULARY_MULTIPLE = 64
 ROWS_PER_SUM = 32
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def _chunks(weight: Tensor, *tensors: Tensor) -> list[Sequence[Tensor]]:
+    """The same rows of each tensor, a chunk at a time."""
     rows = reference.chunk_rows(weight)
-    return [slice(first, first + rows) for first in range(0, max(hidden.shape[0], 1), rows)]
+    if tensors[0].shape[0] <= rows:
+        return [tensors]
+    return list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
+
+
+def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, with zero rows up to a round vocabulary. F.pad would first fill the whole result."""
+    rows, *others = table.shape
+    slack = -rows % VOCABULARY_MULTIPLE
+    padded = table.new_empty((rows + slack, *others), dtype=dtype)
+    real, padding = padded.split_with_sizes((rows, slack))
+    real.copy_(table)
+    padding.zero_()
+    return padded
 
 
 def _forward(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int, vocabulary: int
-) -> list[Tensor]:
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int, vocabulary: int,
+    weight_dtype: torch.dtype,
+) -> list[Any]:  # fmt: skip
     """Only the last chunk's logits are kept; backward computes the others again."""
+    weight, bias = _padded(weight, hidden.dtype), None if bias is None else _padded(bias, bias.dtype)
     losses = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
     log_sums = hidden.new_empty((hidden.shape[0], 2), dtype=torch.float32)
-    for rows in _chunks(hidden, weight):
-        logits = hidden[rows] @ weight.T
-        tensors = (logits, bias, labels[rows], losses[rows], log_sums[rows])
-        sizes = (ignore_index, vocabulary, weight.shape[0])
-        launch(kernels.cross_entropy_forward_kernel, (logits.shape[0],), *tensors, *sizes, COLUMNS=4096)
-    return [losses, log_sums, logits]
+    for rows, *vectors in _chunks(weight, hidden, labels, losses, log_sums):
+        logits, sizes = linear(rows, weight), (ignore_index, vocabulary, weight.shape[0])
+        launch(kernels.cross_entropy_forward_kernel, (logits.shape[0],), logits, bias, *vectors, *sizes, COLUMNS=4096)
+    return [losses, log_sums, logits, weight, bias]
 
 
 def _backward(
-    grad: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int,
-    vocabulary: int, log_sums: Tensor, last_logits: Tensor,
+    grad: Tensor, hidden: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int, vocabulary: int,
+    weight_dtype: torch.dtype, log_sums: Tensor, last_logits: Tensor, padded_weight: Tensor, padded_bias: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
-    chunks, padded = _chunks(hidden, weight), weight.shape[0]
-    several = len(chunks) > 1
-    grad_hidden = torch.empty_like(hidden)
-    if several:
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        grad_bias = weight.new_zeros(padded, dtype=torch.float32)
-    for rows in chunks:
-        kept = rows is chunks[-1]
-        logits = last_logits if kept else hidden[rows] @ weight.T
+    grad_hidden, padded = torch.empty_like(hidden), padded_weight.shape[0]
+    chunks = _chunks(padded_weight, hidden, grad_hidden, labels, log_sums, grad)
+    dtypes = (weight_dtype, hidden.dtype if bias is None else bias.dtype) if len(chunks) == 1 else (torch.float32,) * 2
+    grad_weight = torch.empty_like(padded_weight, dtype=dtypes[0])
+    grad_bias = hidden.new_empty(padded, dtype=dtypes[1])
+    for number, (rows, grad_rows, *vectors) in enumerate(chunks):
+        kept = number == len(chunks) - 1
+        logits = last_logits if kept else linear(rows, padded_weight)
         # The kept logits stay as they are, for a second backward.
         grad_logits = torch.empty_like(logits) if kept else logits
         count, groups = logits.shape[0], ceil_div(logits.shape[0], ROWS_PER_SUM)
-        partials = weight.new_empty((1, groups, padded), dtype=torch.float32)
-        tensors = (logits, bias, labels[rows], log_sums[rows], grad[rows], grad_logits, partials)
+        partials = hidden.new_empty((1, groups, padded), dtype=torch.float32)
+        tensors = (logits, None if bias is None else padded_bias, *vectors, grad_logits, partials)
         sizes = (count, ignore_index, vocabulary, padded)
         tile = {"COLUMNS": 2048, "GROUP": ROWS_PER_SUM}
         launch(kernels.cross_entropy_backward_kernel, (ceil_div(padded, 2048), groups), *tensors, *sizes, **tile)
-        torch.mm(grad_logits, weight, out=grad_hidden[rows])
-        if several:
-            add_product(grad_weight, grad_logits.T, hidden[rows])
-            grad_bias += column_sums(partials, torch.float32)[0]
-        else:
-            grad_weight = grad_logits.T @ hidden
-            (grad_bias,) = column_sums(partials, weight.dtype if bias is None else bias.dtype)
-    return [grad_hidden, grad_weight, grad_bias]
+        torch.mm(grad_logits, padded_weight, out=grad_rows)
+        add_product(grad_weight, grad_logits.t(), rows, overwrite=number == 0)
+        finish_sums([(partials, [grad_bias])], accumulate=number > 0)
+    return [grad_hidden, grad_weight[:vocabulary], grad_bias[:vocabulary]]
 
 
 _row_losses = differentiable(
     "linear_cross_entropy",
     _forward,
     _backward,
-    outputs=("losses", "log_sums", "last_logits"),
+    outputs=("losses", "log_sums", "last_logits", "padded_weight", "padded_bias"),
     gradients=("hidden", "weight", "bias"),
 )
 
 
-class _PadRows(torch.autograd.Function):
-    """Zero rows up to a round vocabulary. F.pad would first fill the whole result, and copy its gradient."""
-
-    @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, table: Tensor) -> Tensor:
-        ctx.rows = table.shape[0]  # type: ignore[attr-defined]
-        return torch.cat([table, table.new_zeros((-table.shape[0] % VOCABULARY_MULTIPLE, *table.shape[1:]))])
-
-    @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return grad[: ctx.rows]  # type: ignore[attr-defined]
-
-
 def _kernel_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int) -> Tensor:
-    dtype = compute_dtype(hidden)
-    padded = (_PadRows.apply(weight.to(dtype)), None if bias is None else _PadRows.apply(bias))
-    return _row_losses(hidden.to(dtype), *padded, labels, ignore_index, weight.shape[0])
+    rows = hidden.to(compute_dtype(hidden))
+    return _row_losses(rows, weight, bias, labels, ignore_index, weight.shape[0], weight.dtype)
 
 
 def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int) -> None:

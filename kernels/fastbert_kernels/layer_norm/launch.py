@@ -9,7 +9,7 @@ from torch import Tensor
 from fastbert_kernels import dropout
 from fastbert_kernels.backend import ceil_div, launch, power_of_two
 from fastbert_kernels.layer_norm import kernels
-from fastbert_kernels.sums import column_sums
+from fastbert_kernels.sums import finish_sums
 
 MAX_WIDTH = 16_384
 # Four for each multiprocessor of an H100. A constant, so that sums do not depend on the card.
@@ -92,4 +92,6 @@ def backward(
 ) -> list[Tensor]:  # fmt: skip
     """As `backward_partials`, with the three sums finished."""
     grad_sum, partials = backward_partials(grad, normalized, inverse_std, weight, rate, seed, grad_x)
-    return [grad_sum, *column_sums(partials, weight.dtype)]
+    sums = [torch.empty_like(weight) for _ in range(3)]
+    finish_sums([(partials, sums)])
+    return [grad_sum, *sums]
