@@ -12,7 +12,6 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -83,6 +82,7 @@ def test_all_six_run_in_a_thread_and_again_and_leave_nothing_behind(bert, tmp_pa
 
 
 def test_every_form_of_data_gives_the_same_results(tuned, tmp_path):
+    datasets = pytest.importorskip("datasets")
     model, rows = tuned("regress").model, [row | {"label": number} for number, row in enumerate(ROWS)]
     frame, texts = pd.DataFrame(rows, index=[7, 3, 5]), [row["text"] for row in rows]
     datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved")

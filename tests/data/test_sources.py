@@ -2,7 +2,6 @@
 
 import hashlib
 
-import datasets
 import numpy as np
 import pandas
 import pyarrow
@@ -30,6 +29,7 @@ def read(data, splits=()):
 
 @pytest.fixture(scope="module")
 def dataset():
+    datasets = pytest.importorskip("datasets")
     label, tags = (datasets.ClassLabel(names=names) for names in NAMES.values())
     features = datasets.Features(text=datasets.Value("string"), label=label, tags=datasets.Sequence(tags))
     return datasets.Dataset.from_dict(COLUMNS, features)
@@ -55,6 +55,7 @@ def test_tables_in_memory_give_the_same_rows_and_fingerprint(dataset):
 
 
 def test_a_dataset_keeps_its_label_names_and_its_selection_in_every_form(dataset, tmp_path):
+    datasets = pytest.importorskip("datasets")
     splits = datasets.DatasetDict(train=dataset, validation=dataset.select([2, 0]).with_format("numpy"))
     splits.save_to_disk(tmp_path / "saved", num_shards={"train": 2, "validation": 1})
     write(tmp_path / "saved" / "train" / "cache-0123.arrow", "another version of the rows")

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from scipy import stats
-from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
 from fastbert.tasks.metrics import TagScheme, answer_scores, class_scores, correlations
@@ -27,6 +26,7 @@ def test_correlations_agree_with_scipy_on_ties():
 
 @pytest.mark.parametrize("prefixes", ["BI", "BIES"])
 def test_entities_agree_with_seqeval(prefixes):
+    seqeval = pytest.importorskip("seqeval.metrics")
     tags = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in ("PER", "creative-work"))]
     gold, found = np.random.default_rng(0).choice(tags, (2, 300, 5)).tolist()
     wanted = [score(gold, found) for score in (seqeval.f1_score, seqeval.precision_score, seqeval.recall_score)]

@@ -1,6 +1,5 @@
 """What a label means, in the training data and in every later file."""
 
-import datasets
 import pytest
 from transformers import BertConfig
 
@@ -12,8 +11,11 @@ from tests.finetuning import refused, source_of, start
 
 def table(labels, names=None):
     columns = {"text": [f"the cat {n}" for n in range(len(labels))], "label": list(labels)}
-    features = names and datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
-    return datasets.Dataset.from_dict(columns, features) if names else columns
+    if not names:
+        return columns
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    return datasets.Dataset.from_dict(columns, features)
 
 
 def read(source, task="classify"):
