@@ -35,6 +35,8 @@ MATMUL_FLOPS_PER_S, ATTENTION_FLOPS_PER_S, BYTES_PER_S, LAUNCH_SECONDS = 710e12,
 OVERWRITING = {"copy_", "fill_", "zero_", "random_", "uniform_", "_foreach_copy_", "_foreach_zero_"}
 NO_LAUNCH = {"_unsafe_view", "_local_scalar_dense", "record_stream", "is_pinned", "set_", "resize_"}
 COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+# torch 2.11 can tell only what a Triton kernel writes.
+SEES_READS = hasattr(triton_kernel_wrap, "identify_accessed_tensors")
 MATMULS = {"mm", "addmm", "addmm_"}
 
 
@@ -172,7 +174,7 @@ def rows(workload: str, system: str, by_part: bool) -> Iterator[Row]:
         step = repeatable(partial(counted.step, batch), warm_up=2)
         row = counted.notes | {"peak_bytes": torch.cuda.max_memory_allocated()}
         # A graph's replay does not show its launches.
-        countable = system != "eager" and "graphs" not in counted.notes.get("plan", "")
+        countable = SEES_READS and system != "eager" and "graphs" not in counted.notes.get("plan", "")
         parts = traffic(step, shape_of(sizes, DTYPE.itemsize)) if countable else {}
     yield row | sum(parts.values(), Counter())
     for part, counts in sorted(parts.items(), key=lambda entry: -entry[1]["moved_bytes"]) if by_part else ():

@@ -11,6 +11,7 @@ from fastbert_kernels.autograd import below_autograd
 from tests.null_gpu.kernels import double_kernel, scale
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("nullgpu")]
+counts_bytes = pytest.mark.skipif(not memory.SEES_READS, reason="this torch cannot tell what a kernel reads")
 
 
 def counted(*arguments):
@@ -19,6 +20,7 @@ def counted(*arguments):
     return row
 
 
+@counts_bytes
 @pytest.mark.parametrize(
     ("work", "operands"),
     [
@@ -44,11 +46,13 @@ def test_a_matmul_that_skips_autograd_counts_its_arithmetic():
     assert [launch.flops for launch in launches] == [2 * 4**3]
 
 
+@counts_bytes
 def test_base_128_moves_at_most_57_gb_with_the_fused_matmul():
     # The matmuls of eleven layers alone must move 29 GB.
     assert 29e9 < counted("base-128", "fastbert-triton-matmul")["moved_bytes"] <= 57e9
 
 
+@counts_bytes
 def test_on_a_small_card_base_512_takes_one_pass_in_40_percent_of_eagers_memory():
     small, roomy, eager = (counted("base-512", *case) for case in [("fastbert", 13), ("fastbert",), ("eager",)])
     assert small["plan"] == "1 x 64, recompute" and small["peak_bytes"] <= 0.4 * eager["peak_bytes"]
