@@ -9,6 +9,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,6 +81,13 @@ def test_all_six_run_in_a_thread_and_again_and_leave_nothing_behind(bert, tmp_pa
         assert everything("~/c") == first == second
     assert process_state() == before
     assert first[0] == 30 and (tmp_path / "a/answers.jsonl").exists() and not (tmp_path / "~").exists()
+
+
+def test_training_from_python_imports_no_deepspeed_and_prints_no_result(bert, tmp_path):
+    flags = {"task": "classify", "model": str(bert), "train": str(files.write(tmp_path, "classify", 8)), "dev": "none"}
+    call = f"fastbert.finetune(**{flags}, output={str(tmp_path / 'run')!r}, steps=1, seq_len=16)"
+    script = f"import sys, fastbert; {call}; print('deepspeed' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 def test_every_form_of_data_gives_the_same_results(tuned, tmp_path):

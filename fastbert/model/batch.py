@@ -1,6 +1,6 @@
 """Batches as the encoder takes them: every real token in one row, and no padding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from fastbert_kernels.sequences import Rows, Sequences
 IGNORED = -100
 # A task knows which fields it has filled, so they are typed as if they were always there.
 UNUSED: Any = None
+Outputs = Sequence[tuple[np.ndarray, Tensor]]
+"""For each batch, the numbers of its examples and what the model gave."""
 
 
 class PackedTokens(NamedTuple):

@@ -1,13 +1,16 @@
 """Every private name of transformers that fastbert uses. Where one is gone, the answer here is the safe one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from threading import Lock
 from typing import Any
 
 from torch import nn
 
 CAPTURING = "transformers.utils.output_capturing"
 """The module of the hooks that collect hidden states and attentions. Other hooks mean transformers' own code."""
+_unwrapping = Lock()
 
 
 def attention_name(config: Any) -> str | None:
@@ -38,6 +41,19 @@ def allow_capturing(subclass: type, stock: type) -> None:
     except (ImportError, AttributeError, TypeError):
         # `check_captured` speaks up if that has an effect.
         return
+
+
+@contextmanager
+def known_to_be_unwrapped(model: nn.Module) -> Iterator[None]:
+    """For saving. Accelerate would import DeepSpeed to look for its wrapper, which takes seconds and prints."""
+    module: Any = import_module("transformers.modeling_utils")
+    with _unwrapping:
+        unwrap: Any = getattr(module, "unwrap_model", None)
+        module.unwrap_model = lambda other, *args, **kwargs: other if other is model else unwrap(other, *args, **kwargs)
+        try:
+            yield
+        finally:
+            module.unwrap_model = unwrap
 
 
 def check_captured(config: Any, asked: dict[str, Any], output: Any) -> None:

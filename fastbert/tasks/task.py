@@ -16,11 +16,9 @@ from fastbert.data.labelled.labels import label_key
 from fastbert.data.labelled.source import TaskSource
 from fastbert.data.ragged import cumulative, ranges
 from fastbert.errors import require
-from fastbert.model.batch import Batch
+from fastbert.model.batch import Batch, Outputs
 from fastbert.model.loading import Head
 from fastbert.tasks.review import Review
-
-Outputs = Sequence[tuple[np.ndarray, Tensor]]
 
 
 class Objective:

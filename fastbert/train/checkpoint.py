@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastbert.errors import require
 from fastbert.files import user_path
+from fastbert.model.internals import known_to_be_unwrapped
 from fastbert.model.loading import quiet_transformers
 from fastbert.train.engine import Engine
 
@@ -76,7 +77,7 @@ def _seal(stored: Mapping[str, Any]) -> int:
 
 
 def save_model(folder: Path, model: Any, tokenizer: Any) -> None:
-    with quiet_transformers():
+    with quiet_transformers(), known_to_be_unwrapped(model):
         # Under today's names, even if the model was loaded from `gamma` and `beta`.
         model.save_pretrained(folder, save_original_format=False)
     tokenizer.save_pretrained(folder)

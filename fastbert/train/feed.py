@@ -6,7 +6,7 @@ Examples are known by number, and a batch is a pure function of its numbers.
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -14,14 +14,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from torch import Tensor
 
-from fastbert.model.batch import Batch
+from fastbert.model.batch import Batch, Outputs
 from fastbert.progress import Bar
 from fastbert.train.partition import BatchFunction
 from fastbert.train.ranks import Ranks
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
-Outputs = Sequence[tuple[np.ndarray, Tensor]]
 AHEAD = 3
 
 

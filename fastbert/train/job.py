@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fastbert.model.batch import Outputs
 from fastbert.train import best
-from fastbert.train.feed import Outputs, ScoringData, TrainingData
+from fastbert.train.feed import ScoringData, TrainingData
 from fastbert.train.plan import Load
 
 

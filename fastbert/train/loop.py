@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from fastbert.errors import InputError, require
+from fastbert.model.batch import Outputs
 from fastbert.train import best, checkpoint, record
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import Outputs, Share, ahead, all_outputs, make_share
+from fastbert.train.feed import Share, ahead, all_outputs, make_share
 from fastbert.train.folder import RunFolder
 from fastbert.train.job import Job
 from fastbert.train.logs import Meter, RunLog
