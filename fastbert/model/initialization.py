@@ -51,8 +51,10 @@ def word_vectors(tokens: Tensor, counts: Tensor, rank: int) -> Tensor:
         blocks += [(left, right, values), (right, left, values)]
     indices = torch.cat([torch.stack([rows, columns + n * size]) for n, (rows, columns, _) in enumerate(blocks)], 1)
     values, shape = torch.cat([block[2] for block in blocks]), (size, len(blocks) * size)
-    matrix = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
-    vectors, strengths, _ = torch.svd_lowrank(matrix, min(rank + 9, size))
+    # torch 2.11 warns unless the choice is made this way.
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        matrix = torch.sparse_coo_tensor(indices, values, shape).coalesce()
+        vectors, strengths, _ = torch.svd_lowrank(matrix, min(rank + 9, size))
     # The first direction only says how common a token is.
     return F.normalize((vectors * strengths.sqrt())[:, 1 : rank + 1], dim=1)
 
