@@ -1,12 +1,13 @@
 """The package as users get it, run outside the checkout."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+
+from tests import importing_from
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -32,7 +33,7 @@ def test_a_wheel_from_a_git_url_prepares_and_pretrains(tmp_path):
     assert modules(site) == modules(source) | modules(source / "kernels")
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "fastbert", "fastbert_kernels"}
 
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    outside = {"cwd": tmp_path, "env": importing_from(site)}
     light = "import sys, fastbert.cli; assert not {'torch', 'deepspeed'} & set(sys.modules); print(fastbert.__file__)"
     assert run(sys.executable, "-c", light, **outside).startswith(str(site))
     (tmp_path / "text.txt").write_text("\n\n".join(" ".join(text.split()[:200]) for text in topics.values()))

@@ -73,8 +73,9 @@ def dot_precision(dtype: torch.dtype) -> str:
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type that a matmul with this operand runs in."""
     device = "cuda" if tensor.is_cuda else tensor.device.type
-    autocast = (device == "cuda" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocast else tensor.dtype
+    # torch 2.11 cannot compile the question.
+    available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    return torch.get_autocast_dtype(device) if available and torch.is_autocast_enabled(device) else tensor.dtype
 
 
 def readable_on_host(tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ from fastbert.data.corpus.stored import WORK_FOLDER, Corpus
 from fastbert.data.settings import PrepareSettings
 from fastbert.data.tokenizer import load_tokenizer, plain_definition
 from fastbert.errors import InputError
+from tests import importing_from
 from tests.data.corpora import CLS, prepare, prose, settings, vocabulary, write
 
 
@@ -137,7 +138,7 @@ print("ran")
 write_parts(((Path(name), Part(["a b"], False)) for name in "xy"), Vocabulary({definition!r}, (), 1), 1)
 """
     command = [sys.executable, write(tmp_path / "script.py", script)]
-    environment = os.environ | {"PYTHONPATH": str(Path(parts.__file__).parents[3])}
+    environment = importing_from(Path(parts.__file__).parents[3])
     assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"ran\n"
     assert np.load(tmp_path / "y")["ids"].tolist() == [5, 6]
 

@@ -193,7 +193,7 @@ def test_rows_keep_their_numbers_and_lines_and_those_left_out_are_counted(tmp_pa
         ("t.csv", "text" + "," * 20_000, "over 10,000 columns"),
         ("t.jsonl", '{"text": "a", "score": 1}\n{"text"\n', "line 2: not JSON"),
         ("t.jsonl", '{"text": "a"}\n["b"]\n', "line 2: its form differs"),
-        ("t.jsonl", '{"text": "a", "x": ' + "[" * 5000 + "]" * 5000 + "}", "line 1: .*nested"),
+        ("t.jsonl", '{"text": "a", "x": ' + "[" * 200_000 + "]" * 200_000 + "}", "line 1: .*nested"),
         ("t.jsonl", '{"text": "a", "id": ' + "1" * 5000 + "}", "line 1: a number"),
         ("t.json.gz", gzip.compress(b"[" + b" " * 10**6), "over 100,000 characters"),
         ("t.json", "[" + "[]," * 600 + "[]]", "over 1,000 values"),

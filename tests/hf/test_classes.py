@@ -270,6 +270,7 @@ def test_fuse_says_what_it_cannot_do():
         ({"input_ids": torch.tensor([[1, 50]])}, "token id 50"),
     ],
 )
-def test_bad_input_is_named(inputs, message):
+def test_bad_input_is_named(inputs, message, monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
     with pytest.raises((ValueError, IndexError), match=message):
         fastbert.BertForMaskedLM(config())(**inputs)

@@ -117,7 +117,6 @@ def test_only_callers_that_mask_padding_skip_it(tokenizer, tmp_path):
 
 def test_sentence_transformers_encode_and_train(hub, tmp_path, lone_process):
     import sentence_transformers as st
-    from datasets import Dataset
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     stock = st.SentenceTransformer(
@@ -126,7 +125,7 @@ def test_sentence_transformers_encode_and_train(hub, tmp_path, lone_process):
     fused = fastbert.fuse(copy.deepcopy(stock))
     before = stock.encode(TEXTS, convert_to_tensor=True)
     torch.testing.assert_close(fused.encode(TEXTS, convert_to_tensor=True), before)
-    data = Dataset.from_dict({"anchor": TEXTS, "positive": TEXTS[::-1]})
+    data = pytest.importorskip("datasets").Dataset.from_dict({"anchor": TEXTS, "positive": TEXTS[::-1]})
     for model in (stock, fused):
         options = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.05, "save_strategy": "no", "report_to": "none"}
         arguments = st.SentenceTransformerTrainingArguments(tmp_path, **options)

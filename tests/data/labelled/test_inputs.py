@@ -3,6 +3,7 @@
 from itertools import product
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -24,6 +25,7 @@ def test_windows_skip_nothing(length, room, stride):
     assert {n for start in starts for n in range(start, min(start + room, length))} == set(range(length))
 
 
+@pytest.mark.xfail(tokenizers.__version__ == "0.23.2", reason="it takes two texts beyond the limit to be equally long")
 @pytest.mark.parametrize("seq_len", [10, 11])
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert"])
 def test_texts_and_pairs_are_cut_as_transformers_cuts_them(bert, family, seq_len):
