@@ -79,7 +79,7 @@ def _built_in_corpus(folder: Path) -> Path:
     return folder / "corpus"
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
 
@@ -90,7 +90,7 @@ def run_pretraining(model: str, batch_size: int, steps: int, corpus: str | None)
         run, data = Path(name, "run"), corpus or _built_in_corpus(Path(name))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0]
         slot = visible if visible.isdigit() else 0
-        launcher = ["--master_addr", "127.0.0.1", "--master_port", _free_port(), "--include", f"localhost:{slot}"]
+        launcher = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--include", f"localhost:{slot}"]
         flags: list[object] = ["--data", data, "--output", run, "--model", model, "--batch_size", batch_size]
         flags += ["--steps", steps, "--seq_len", 128, "--lr", 3e-4, "--log_every", max(steps // 10, 1)]
         flags += ["--eval_count", batch_size]

@@ -23,3 +23,5 @@ try:
 except ModuleNotFoundError:
     triton = tl = _Absent()
     HAS_TRITON = False
+
+LOG2_E = tl.constexpr(1.4426950408889634)

@@ -16,7 +16,17 @@ from tests import DEVICE
 from tests.kernels.compare import bounds, randn
 from tests.pretraining import small_model
 
-WAYS = ["autocast", "inference", "some keys", "unlike layers", "unlike sizes", "accumulating", "twice", "fused matmul"]
+WAYS = [
+    "autocast",
+    "inference",
+    "some keys",
+    "unlike layers",
+    "unlike sizes",
+    "accumulating",
+    "twice",
+    "checkpointed",
+    "fused matmul",
+]
 
 
 def run(way):
@@ -37,6 +47,7 @@ def run(way):
             torch.nn.Linear(*sizes, device=DEVICE) for sizes in [(32, 64), (64, 32)]
         )
         tensors = list(model.parameters())
+    model.bert.gradient_checkpointing = way == "checkpointed"
     if way == "fused matmul":
         model, x = model.half(), x.detach().half().requires_grad_()
     if way == "accumulating":

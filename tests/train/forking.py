@@ -11,21 +11,16 @@ import json
 import os
 import resource
 import signal
-import socket
 import sys
 import time
 import traceback
 
+from benchmarks.check import free_port
 from fastbert import files
 from fastbert.cli import main
 from fastbert.train import checkpoint
 from fastbert.train.engine import Engine
 from fastbert.train.logs import RunLog
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def wait_for(condition, pause=0.0005):

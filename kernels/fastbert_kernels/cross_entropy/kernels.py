@@ -1,8 +1,6 @@
 """Softmax cross-entropy over logits that the decoder matmul left with no bias and with padded columns."""
 
-from fastbert_kernels.language import tl, triton
-
-LOG2_E = tl.constexpr(1.4426950408889634)
+from fastbert_kernels.language import LOG2_E, tl, triton
 
 
 @triton.jit

@@ -1,9 +1,8 @@
 """Attention forward: the dropout mask at one bit a score, then an online softmax over key blocks."""
 
 from fastbert_kernels.dropout import keep_word
-from fastbert_kernels.language import tl, triton
+from fastbert_kernels.language import LOG2_E, tl, triton
 from fastbert_kernels.varlen_attention.tiles import (
-    LOG2_E,
     PADDING,
     dropped,
     fill_unattended,
