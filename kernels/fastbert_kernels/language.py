@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["HAS_TRITON", "tl", "triton"]
+__all__ = ["HAS_TRITON", "LOG2_E", "tl", "triton"]
 
 
 class _Absent:
