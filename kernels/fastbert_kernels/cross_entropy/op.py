@@ -56,9 +56,12 @@ def _backward(
 ) -> list[Tensor]:  # fmt: skip
     grad_hidden, padded = torch.empty_like(hidden), padded_weight.shape[0]
     chunks = _chunks(padded_weight, hidden, grad_hidden, labels, log_sums, grad)
-    dtypes = (weight_dtype, hidden.dtype if bias is None else bias.dtype) if len(chunks) == 1 else (torch.float32,) * 2
-    grad_weight = torch.empty_like(padded_weight, dtype=dtypes[0])
-    grad_bias = hidden.new_empty(padded, dtype=dtypes[1])
+    if several := len(chunks) > 1:
+        grad_weight = torch.empty_like(padded_weight, dtype=torch.float32)
+        grad_bias = hidden.new_zeros(padded, dtype=torch.float32)
+    else:
+        grad_weight = torch.empty_like(padded_weight, dtype=weight_dtype)
+        grad_bias = hidden.new_empty(padded, dtype=hidden.dtype if bias is None else bias.dtype)
     for number, (rows, grad_rows, *vectors) in enumerate(chunks):
         kept = number == len(chunks) - 1
         logits = last_logits if kept else linear(rows, padded_weight)
@@ -72,7 +75,7 @@ def _backward(
         launch(kernels.cross_entropy_backward_kernel, (ceil_div(padded, 2048), groups), *tensors, *sizes, **tile)
         torch.mm(grad_logits, padded_weight, out=grad_rows)
         add_product(grad_weight, grad_logits.t(), rows, overwrite=number == 0)
-        finish_sums([(partials, [grad_bias])], accumulate=number > 0)
+        finish_sums([(partials, [grad_bias])], accumulate=several)
     return [grad_hidden, grad_weight[:vocabulary], grad_bias[:vocabulary]]
 
 
