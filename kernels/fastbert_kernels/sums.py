@@ -80,8 +80,11 @@ def finish_sums(unfinished: Sequence[Unfinished], accumulate: bool = False) -> N
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> Tensor:
-    """`total += left @ right` inside the matmul, or `=`. `total` may be fp32 while the operands are half."""
+    """`total += left @ right` inside the matmul, or `=`. `total` may be of another type than the operands."""
     if total.dtype != left.dtype:
+        if total.dtype != torch.float32:
+            # A matmul writes its operands' type or fp32, and no other.
+            return (total.copy_ if overwrite else total.add_)(torch.mm(left, right))
         if total.is_cuda and type(total) is not FakeTensor:
             return torch.addmm(total, left, right, beta=0 if overwrite else 1, out_dtype=total.dtype, out=total)
         left, right = left.to(total.dtype), right.to(total.dtype)

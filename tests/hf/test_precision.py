@@ -40,3 +40,20 @@ def test_error_is_within_2x_and_3x_of_transformers(backend, name, precision):
     groups = (grouped({key: found[key] for key in ours}, stock) for found in (ours, theirs, truth))
     for index, (our, their, true) in enumerate(zip(*groups, strict=True)):
         assert (our - true).norm() <= (3 if index else 2) * (their - true).norm(), f"group {index}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtypes", [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)], ids=str)
+def test_weights_in_one_16_bit_type_under_autocast_to_the_other(dtypes, monkeypatch):
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
+    models, inputs = pair("BertForMaskedLM", num_hidden_layers=1), batch("BertForMaskedLM")
+    truth = results(copy.deepcopy(models[0]).to(dtypes[0]).float(), inputs)
+    for model in models:
+        with torch.autocast("cuda", dtypes[1]):
+            loss = model.to(dtypes[0])(**inputs).loss
+        loss.backward()
+    theirs, ours = (
+        torch.cat([(weight.grad - truth[name]).flatten() for name, weight in model.named_parameters()]).norm()
+        for model in models
+    )
+    assert ours <= 3 * theirs

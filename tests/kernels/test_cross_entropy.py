@@ -47,6 +47,16 @@ def test_reductions_with_no_bias(backend, reduction, chunk, monkeypatch):
     torch.testing.assert_close(ours, run(lambda *x: plain(*x, None, labels, reduction), inputs[:2], torch.float32))
 
 
+def test_torch_compile_with_no_bias():
+    inputs, labels = problem(30, 70)
+
+    def loss(*x):
+        return linear_cross_entropy(*x, None, labels, select_rows=False)
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(run(f, inputs[:2], torch.float32) for f in (compiled, loss)), rtol=0, atol=0)
+
+
 def test_the_loss_scale_arrives_before_fp16_rounds():
     """A wrong word's gradient is 1 / (30,522 x 1,200), which is 0 in fp16."""
     inputs, labels = [randn(6, 16), randn(30_522, 16, scale=0.02), randn(30_522, scale=0.02)], problem(6, 30_522)[1]

@@ -51,9 +51,11 @@ def _forward(
 
 
 def _backward(
-    grad: Tensor, hidden: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int, vocabulary: int,
-    weight_dtype: torch.dtype, log_sums: Tensor, last_logits: Tensor, padded_weight: Tensor, padded_bias: Tensor | None,
+    grad: Tensor, hidden: Tensor, labels: Tensor, ignore_index: int, vocabulary: int, weight_dtype: torch.dtype,
+    log_sums: Tensor, last_logits: Tensor, padded_weight: Tensor, padded_bias: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
+    # Under torch.compile an output that was None comes back empty.
+    bias = padded_bias if padded_bias is not None and padded_bias.numel() else None
     grad_hidden, padded = torch.empty_like(hidden), padded_weight.shape[0]
     chunks = _chunks(padded_weight, hidden, grad_hidden, labels, log_sums, grad)
     if several := len(chunks) > 1:
@@ -69,7 +71,7 @@ def _backward(
         grad_logits = torch.empty_like(logits) if kept else logits
         count, groups = logits.shape[0], ceil_div(logits.shape[0], ROWS_PER_SUM)
         partials = hidden.new_empty((1, groups, padded), dtype=torch.float32)
-        tensors = (logits, None if bias is None else padded_bias, *vectors, grad_logits, partials)
+        tensors = (logits, bias, *vectors, grad_logits, partials)
         sizes = (count, ignore_index, vocabulary, padded)
         tile = {"COLUMNS": 2048, "GROUP": ROWS_PER_SUM}
         launch(kernels.cross_entropy_backward_kernel, (ceil_div(padded, 2048), groups), *tensors, *sizes, **tile)
