@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 from transformers import DataCollatorForLanguageModeling
 
 from fastbert.data.corpus.prepare import cores_a_rank, prepare
+from fastbert.data.corpus.prose import Prose, find_prose, read_wrapped
 from fastbert.data.corpus.stored import Corpus
-from fastbert.data.read.prose import Prose, find_prose, read_wrapped
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, PrepareSettings, ReadSettings
 from fastbert.data.tokenizer import plain_definition, train_vocabulary, trained_tokenizer

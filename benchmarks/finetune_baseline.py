@@ -17,8 +17,8 @@ import transformers as hf
 
 from fastbert.cli import parse
 from fastbert.commands import embed, finetune, predict
-from fastbert.data.labelled.source import TaskSource
 from fastbert.model.loading import load_config, model_class
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks import metrics
 from fastbert.tasks.setup import OBJECTIVES
 

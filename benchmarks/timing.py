@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 
 from benchmarks.parts import Row
-from fastbert.doctor import default_device, device_name, versions
+from fastbert.device.checks import default_device, device_name, versions
 
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"

@@ -18,8 +18,6 @@ from typing import Any
 import numpy as np
 
 from fastbert.data.corpus.stored import MANIFEST, WORK_FOLDER, Corpus
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.read.sources import DEV, TRAIN, named_paths
 from fastbert.data.settings import PrepareSettings
 from fastbert.errors import require
 from fastbert.files import user_path, write_whole
@@ -35,6 +33,8 @@ from fastbert.settings import (
     PretrainSettings,
     RowSettings,
 )
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.read.sources import DEV, TRAIN, named_paths
 
 log = logging.getLogger(__name__)
 # The random generators, the process group and the loading of models belong to the whole process.
@@ -138,8 +138,9 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     )
     names["dev"] = None if hold_out else names["dev"]
     with _torch_to_ourselves() as ranks:
+        from fastbert.runs import best
         from fastbert.tasks import setup
-        from fastbert.train import best, loop
+        from fastbert.train import loop
 
         options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
         model, training, contents, heldout = setup.start_training(

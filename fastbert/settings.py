@@ -6,9 +6,9 @@ A field marked as data takes paths, and in Python also rows in memory.
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from fastbert.data.labelled.settings import LabelSettings, TextSettings
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.errors import require
+from fastbert.tables.labelled.settings import LabelSettings, TextSettings
 from fastbert.train.settings import GraphChoice, Precision, TrainSettings
 
 # From Devlin et al. (2018), section 4, and the lengths from their code.

@@ -23,7 +23,7 @@ import torch
 import fastbert
 from fastbert.settings import FinetuneSettings
 from fastbert.tasks import setup
-from fastbert.tasks.setup import load_splitter
+from fastbert.tasks.tokenizing import load_splitter
 from tests import labelled_files as files
 from tests.families import family_model
 from tests.finetuning import bert, embed, evaluate, finetune, predict, refused, tuned  # noqa: F401

@@ -17,7 +17,7 @@ def say(name: str, text: object) -> None:
 def run(settings: Settings) -> None:
     import torch
 
-    from fastbert import doctor
+    from fastbert.device import checks as doctor
     from fastbert_kernels.backend import backend_for
 
     device = doctor.default_device()

@@ -43,7 +43,8 @@ def table(choices: Mapping[str, str], results: Mapping[str, Mapping[str, float |
 def run(settings: Settings) -> None:
     import torch
 
-    from fastbert import doctor, tune
+    from fastbert.device import checks as doctor
+    from fastbert.device import tune
     from fastbert.model.loading import SIZES, load_config, sized_config
     from fastbert.train.ranks import DTYPES
     from fastbert_kernels import tuning

@@ -15,9 +15,9 @@ from tokenizers.trainers import WordPieceTrainer
 from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from fastbert.data.read.files import open_text
 from fastbert.errors import InputError, first_line, require
 from fastbert.files import user_path
+from fastbert.tables.read.files import open_text
 
 log = logging.getLogger(__name__)
 

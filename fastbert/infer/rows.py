@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.inputs import chunks
-from fastbert.data.labelled.source import TaskSource
+from fastbert.data.examples import Examples
+from fastbert.data.inputs import chunks
 from fastbert.errors import InputError
 from fastbert.infer.runner import Runner
 from fastbert.progress import Bar
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.task import Objective, Task
 from fastbert.train.feed import ahead
 from fastbert.train.flat import FlatLayer

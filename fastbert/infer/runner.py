@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastbert.device.tune import graph_tokens
 from fastbert.errors import require
 from fastbert.model.batch import Batch
 from fastbert.model.families import layers_of
@@ -15,7 +16,6 @@ from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.plan import inference_tokens
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import GraphChoice
-from fastbert.tune import graph_tokens
 
 
 class Runner:

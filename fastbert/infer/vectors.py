@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from tokenizers import normalizers
 
-from fastbert.data.labelled.source import TaskSource
 from fastbert.errors import require
 from fastbert.infer.rows import not_finite, run_parts
 from fastbert.infer.runner import Runner
@@ -15,8 +14,9 @@ from fastbert.infer.sentence_model import Normalize, SentenceModel, read_sentenc
 from fastbert.infer.writing import json_line
 from fastbert.model import loading
 from fastbert.settings import EmbedSettings
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.embed import Embed
-from fastbert.tasks.setup import load_splitter
+from fastbert.tasks.tokenizing import load_splitter
 
 # Each has a vector for every token.
 TOKEN_PART_ROWS = 64

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from fastbert.data.read.files import DECOMPRESSORS
-from fastbert.data.read.header import NUMBER
 from fastbert.errors import require
 from fastbert.files import lock, remove_drafts, write_whole
+from fastbert.tables.read.files import DECOMPRESSORS
+from fastbert.tables.read.header import NUMBER
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.data.labelled.choices import read_choices
-from fastbert.data.labelled.examples import Examples, text_examples
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts
+from fastbert.data.examples import Examples, text_examples
 from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.heads import class_loss_sum
+from fastbert.tables.labelled.choices import read_choices
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts
 from fastbert.tasks.classify import logits_by_sequence
 from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective, named_labels

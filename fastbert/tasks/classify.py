@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples, text_examples, window_examples
-from fastbert.data.labelled.labels import class_names, class_numbers, plainly_positive, read_classes
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts
+from fastbert.data.examples import Examples, text_examples, window_examples
 from fastbert.data.ragged import cumulative
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, sequence_logits
+from fastbert.tables.labelled.labels import class_names, class_numbers, plainly_positive, read_classes
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts
 from fastbert.tasks.metrics import class_scores
 from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective, first_rows, named_labels

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples, text_examples
-from fastbert.data.labelled.inputs import Splitter
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts, read_texts
+from fastbert.data.examples import Examples, text_examples
+from fastbert.data.inputs import Splitter
 from fastbert.model.batch import Batch
 from fastbert.model.embeddings import embed
 from fastbert.model.encoder import layer_outputs
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts, read_texts
 from fastbert.tasks.task import Objective
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples, text_examples
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts, read_texts
+from fastbert.data.examples import Examples, text_examples
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import masked_lm_logits, next_sentence_logits
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts, read_texts
 from fastbert.tasks.pretraining import SCORED_ROWS
 from fastbert.tasks.task import Objective
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fastbert.data.labelled.labels import label_key
-from fastbert.data.labelled.options import Options
-from fastbert.data.labelled.source import TaskSource
 from fastbert.model.loading import saved_head
+from fastbert.tables.labelled.labels import label_key
+from fastbert.tables.labelled.options import Options
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.classify import Classify
 from fastbert.tasks.multilabel import Multilabel
 from fastbert.tasks.regress import Regress

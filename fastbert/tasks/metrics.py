@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastbert.data.labelled.tagged import CHINESE
+from fastbert.tables.labelled.tagged import CHINESE
 
 PREFIXED = re.compile(r"(?P<mark>[OBIESLUM])(?:[-_:.](?P<kind>.*))?", re.IGNORECASE)
 SUFFIXED = re.compile(r"(?:(?P<kind>.*)[-_:.])?(?P<mark>[OBIESLUM])", re.IGNORECASE)

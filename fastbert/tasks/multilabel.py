@@ -8,12 +8,12 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.label_sets import read_label_sets
-from fastbert.data.labelled.labels import class_numbers
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts
+from fastbert.data.examples import Examples
 from fastbert.model.batch import Batch
+from fastbert.tables.labelled.label_sets import read_label_sets
+from fastbert.tables.labelled.labels import class_numbers
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts
 from fastbert.tasks.classify import Classify, by_record, example_logits, text_columns
 from fastbert.tasks.metrics import label_set_scores
 from fastbert.tasks.review import NOTHING, Review

@@ -10,15 +10,16 @@ import torch
 from transformers import BertForPreTraining
 
 from fastbert.data.corpus.stored import Corpus
-from fastbert.data.labelled.options import Options
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_difference, warn_of_unknown
 from fastbert.errors import InputError, require
 from fastbert.model import loading
 from fastbert.model.initialization import start_from_neighbours
+from fastbert.tables.labelled.options import Options
 from fastbert.tasks.pretraining import Scoring, Training
-from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint, tokenizer_fingerprint
+from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint
+from fastbert.tasks.tokenizing import tokenizer_fingerprint
 
 log = logging.getLogger(__name__)
 # --init neighbours counts at most this many rows of this length: 8 million tokens.

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.heldout import heldout_rows
-from fastbert.data.labelled.questions import Question, Window, question_examples, read_questions
-from fastbert.data.labelled.source import TaskSource
+from fastbert.data.examples import Examples
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, span_logits
+from fastbert.tables.labelled.heldout import heldout_rows
+from fastbert.tables.labelled.questions import Question, Window, question_examples, read_questions
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.metrics import answer_scores
 from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples, text_examples
-from fastbert.data.labelled.heldout import heldout_rows
-from fastbert.data.labelled.labels import read_numbers
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts
+from fastbert.data.examples import Examples, text_examples
 from fastbert.model.batch import Batch
+from fastbert.tables.labelled.heldout import heldout_rows
+from fastbert.tables.labelled.labels import read_numbers
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts
 from fastbert.tasks.classify import logits_by_sequence, text_columns
 from fastbert.tasks.metrics import correlations
 from fastbert.tasks.review import Review

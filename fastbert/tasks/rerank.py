@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.heldout import heldout_rows
-from fastbert.data.labelled.labels import NO, PLACEHOLDERS, YES, label_key
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.texts import Texts
+from fastbert.data.examples import Examples
 from fastbert.errors import require
+from fastbert.tables.labelled.heldout import heldout_rows
+from fastbert.tables.labelled.labels import NO, PLACEHOLDERS, YES, label_key
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.texts import Texts
 from fastbert.tasks.classify import Classify, by_record
 from fastbert.tasks.metrics import correlations
 from fastbert.tasks.multilabel import Multilabel, positive_weights

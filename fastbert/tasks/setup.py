@@ -1,6 +1,5 @@
 """From a model's name and a user's data to a model and a task that are known to fit each other."""
 
-import hashlib
 import logging
 import zlib
 from collections.abc import Container
@@ -9,16 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tokenizers.pre_tokenizers import ByteLevel
 from transformers.utils import cached_file
 
-from fastbert.data.labelled.inputs import Splitter
-from fastbert.data.labelled.options import Options
-from fastbert.data.labelled.source import TaskSource
 from fastbert.data.settings import Split
-from fastbert.data.tokenizer import is_cased, load_tokenizer
 from fastbert.errors import require
 from fastbert.model import loading
+from fastbert.runs.record import was_trained_on
+from fastbert.tables.labelled.options import Options
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.choice import Choice
 from fastbert.tasks.classify import Classify
 from fastbert.tasks.fill import Fill
@@ -29,7 +26,7 @@ from fastbert.tasks.regress import Regress
 from fastbert.tasks.rerank import Rerank
 from fastbert.tasks.tag import Tag
 from fastbert.tasks.task import Objective, Task, label_names
-from fastbert.train.record import was_trained_on
+from fastbert.tasks.tokenizing import load_splitter, say_stride, tokenize_as_trained, tokenizer_fingerprint
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "classify": Classify,
@@ -39,8 +36,6 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "choice": Choice,
     "qa": QA,
 }
-# Room for a pair, with its special tokens.
-SHORTEST_SEQUENCE = 8
 log = logging.getLogger(__name__)
 
 
@@ -65,17 +60,6 @@ def objective_of(config: Any) -> type[Objective]:
     return kind
 
 
-def load_splitter(name: str, config: Any, seq_len: int | None, masks: bool = False) -> Splitter:
-    tokenizer = load_tokenizer(name)
-    if seq_len is None:
-        seq_len = min(
-            Options.load(config, name).seq_len or tokenizer.model_max_length, loading.usable_positions(config)
-        )
-    require(seq_len >= SHORTEST_SEQUENCE, f"--seq_len must be at least {SHORTEST_SEQUENCE}, not {seq_len}")
-    loading.check_fits(config, name, seq_len, len(tokenizer), pairs=False)
-    return Splitter(tokenizer, seq_len, masks)
-
-
 def load_trained(
     name: str, config: Any, seq_len: int | None, source: TaskSource, **given: Any
 ) -> tuple[Any, Objective]:
@@ -88,7 +72,7 @@ def load_trained(
     several = config.problem_type == "regression" and config.num_labels > 1
     require(not several, f"--model {name} gives several numbers for a text, and only one is supported")
     objective = kind(config, load_splitter(name, config, seq_len, kind.reads_masks))
-    _say_stride(objective, given.get("stride"))
+    say_stride(objective, given.get("stride"))
     model, fresh = loading.load_model(loading.model_class(config, kind.head), name, config)
     if isinstance(objective, Fill):
         objective.nsp = has_trained_nsp(model, fresh)
@@ -101,16 +85,6 @@ def load_trained(
 def has_trained_nsp(model: Any, fresh: set[str]) -> bool:
     prefixes = loading.next_sentence_prefixes(model)
     return loading.has_next_sentence(model.config) and not any(key.startswith(prefixes) for key in fresh)
-
-
-def _say_stride(objective: Objective, stride: int | None) -> None:
-    """A step of more than a window would skip text, and tags and answers need half a window of context."""
-    half = not isinstance(objective, Classify)
-    by_default = half and stride == Options.stride
-    if stride and not by_default and stride > (longest := objective.splitter.room(1) // (1 + half)):
-        log.info(
-            "windows start at most %d tokens apart, which is %sa window, whatever --stride", longest, "half " * half
-        )
 
 
 def _set_aside(kind: type[Objective], records: list[Any], source: TaskSource) -> tuple[list[Any], list[Any]]:
@@ -137,7 +111,7 @@ def start_training(
     if dropout is not None:
         loading.set_dropout(config, dropout)
     objective = kind(config, splitter := load_splitter(name, config, seq_len))
-    _say_stride(objective, stride)
+    say_stride(objective, stride)
     records, held = _set_aside(kind, records, source) if hold_out else (records, [])
     training = Task(objective, records, source, seed)
     heldout = Task(objective, held, _read_as(training, source.heldout_part())) if held else None
@@ -150,15 +124,8 @@ def start_training(
     announce(head, earlier, config, name)
     if not head.kept:
         loading.reset_head(model)
-    _tokenize_as_trained(splitter.tokenizer, seq_len, loading.usable_positions(config), words=kind is Tag)
+    tokenize_as_trained(splitter.tokenizer, seq_len, loading.usable_positions(config), words=kind is Tag)
     return Start(model, training, contents, heldout)
-
-
-def _tokenize_as_trained(tokenizer: Any, seq_len: int, positions: int, words: bool) -> None:
-    """So that transformers gives the saved model no more than fits, all that training did, and a space before words."""
-    tokenizer.model_max_length = min(max(tokenizer.model_max_length, seq_len), positions)
-    if words and isinstance(splitting := tokenizer.backend_tokenizer.pre_tokenizer, ByteLevel):
-        splitting.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
 
 
 def scoring_task(objective: Objective, source: TaskSource, most: int | None = None, split: Split | None = None) -> Task:
@@ -199,10 +166,3 @@ def model_fingerprint(name: str, model: Any, fresh: Container[str]) -> dict[str,
         if key not in fresh:
             digest = zlib.crc32(weight.detach().contiguous().numpy(), digest)
     return {"model's folder": f"{digest:08x}"}
-
-
-def tokenizer_fingerprint(tokenizer: Any) -> dict[str, str]:
-    """Of what it does and not of its files, which another version of the library would write differently."""
-    probe = tokenizer.backend_tokenizer.encode("Élan's 12 北京", add_special_tokens=False).ids
-    described = sorted(tokenizer.get_vocab().items()), is_cased(tokenizer), probe
-    return {"model's tokenizer": hashlib.sha256(ascii(described).encode()).hexdigest()}

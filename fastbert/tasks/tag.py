@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.labels import class_names, class_numbers, label_key
-from fastbert.data.labelled.source import TaskSource
-from fastbert.data.labelled.tagged import Sentence, read_sentences, word_examples
+from fastbert.data.examples import Examples
+from fastbert.data.inputs import Segments, Splitter, window_starts
+from fastbert.data.ragged import cumulative
 from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, token_logits
+from fastbert.tables.labelled.labels import class_names, class_numbers, label_key
+from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.labelled.tagged import Sentence, read_sentences
 from fastbert.tasks.metrics import TagScheme, match_scores
 from fastbert.tasks.review import NOTHING, Review
 from fastbert.tasks.task import Objective, named_labels
@@ -120,3 +122,28 @@ def _described(
         start_char, end_char = characters[first][0], characters[end - 1][1]
         entity = {"type": kind, "text": text[start_char:end_char], "start": first, "end": end}
         yield entity | {"start_char": start_char, "end_char": end_char, "score": fmean(scores[first:end])}
+
+
+def word_examples(records: Sequence[Sentence], source: TaskSource, splitter: Splitter) -> Examples:
+    """An example is a window of a sentence. A word's first token is read in the window whose middle is nearest."""
+    room, shift, unknown = splitter.room(1), splitter.specials_before(0, 1), [splitter.unknown_id]
+    distinct = list({word for record in records for word in record.words})
+    # To BPE, the space before a word is part of it. A word of control characters has no tokens, yet needs a tag.
+    spaced = splitter.ids(f" {word}" for word in distinct)
+    tokens = {word: ids or unknown for word, ids in zip(distinct, spaced, strict=True)}
+    read: list[np.ndarray] = []
+
+    def windows() -> Iterator[Segments]:
+        for record in records:
+            ids = [token for word in record.words for token in tokens[word]]
+            firsts = cumulative(np.array([len(tokens[word]) for word in record.words]))[:-1]
+            starts = np.array(window_starts(len(ids), room, source.options.stride))
+            borders = np.searchsorted(firsts, (starts[:-1] + starts[1:] + room) // 2)
+            for start, own in zip(starts, np.split(firsts, borders), strict=True):
+                read.append(own - start + shift)
+                yield [ids[start : start + room]]
+
+    inputs = splitter.inputs(windows())
+    is_read = np.zeros(len(inputs.ids), bool)
+    is_read[np.concatenate(read) + inputs.cu_seqlens[:-1].repeat(list(map(len, read)))] = True
+    return Examples(records, source, inputs, is_read)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.data.labelled.examples import Examples
-from fastbert.data.labelled.heldout import heldout_rows
-from fastbert.data.labelled.inputs import Splitter
-from fastbert.data.labelled.labels import label_key
-from fastbert.data.labelled.source import TaskSource
+from fastbert.data.examples import Examples
+from fastbert.data.inputs import Splitter
 from fastbert.data.ragged import cumulative, ranges
 from fastbert.errors import require
 from fastbert.model.batch import Batch, Outputs
 from fastbert.model.loading import Head
+from fastbert.tables.labelled.heldout import heldout_rows
+from fastbert.tables.labelled.labels import label_key
+from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.review import Review
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastbert.doctor import require_checked_kernels
+from fastbert.device.checks import require_checked_kernels
+from fastbert.device.tune import choices_for_run, graph_tokens
 from fastbert.errors import require
 from fastbert.model.batch import Batch
 from fastbert.train.deepspeed_config import deepspeed_config
@@ -22,7 +23,6 @@ from fastbert.train.partition import BatchFunction, Unpartitioned
 from fastbert.train.plan import KEPT_LAYERS, Load, Plan, plan_training
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import EngineSettings
-from fastbert.tune import choices_for_run, graph_tokens
 from fastbert_kernels import tuning
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastbert.model.batch import Outputs
-from fastbert.train import best
+from fastbert.runs import best
 from fastbert.train.feed import ScoringData, TrainingData
 from fastbert.train.plan import Load
 

@@ -16,12 +16,12 @@ import torch
 
 from fastbert.errors import InputError, require
 from fastbert.model.batch import Outputs
-from fastbert.train import best, checkpoint, record
+from fastbert.runs import best, checkpoint, record
+from fastbert.runs.folder import RunFolder
+from fastbert.runs.logs import Meter, RunLog
 from fastbert.train.engine import started_engine
 from fastbert.train.feed import Share, ahead, all_outputs, make_share
-from fastbert.train.folder import RunFolder
 from fastbert.train.job import Job
-from fastbert.train.logs import Meter, RunLog
 from fastbert.train.ranks import Ranks, named_failures
 from fastbert.train.settings import TrainSettings
 from fastbert.train.stopping import stop_request

@@ -9,8 +9,8 @@ import pytest
 
 from fastbert.cli import main
 from fastbert.data.corpus.stored import Corpus
+from fastbert.runs.logs import RunLog
 from fastbert.train.engine import Engine
-from fastbert.train.logs import RunLog
 from tests.pretraining import small_model
 from tests.train import stages
 

@@ -18,9 +18,9 @@ import traceback
 from benchmarks.check import free_port
 from fastbert import files
 from fastbert.cli import main
-from fastbert.train import checkpoint
+from fastbert.runs import checkpoint
+from fastbert.runs.logs import RunLog
 from fastbert.train.engine import Engine
-from fastbert.train.logs import RunLog
 
 
 def wait_for(condition, pause=0.0005):

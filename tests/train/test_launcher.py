@@ -13,7 +13,7 @@ import torch
 
 from fastbert.cli import main
 from fastbert.data.corpus.stored import Corpus
-from fastbert.train import checkpoint
+from fastbert.runs import checkpoint
 from tests.pretraining import small_model
 from tests.train.conftest import logged
 from tests.train.forking import free_port, wait_for

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from fastbert.cli import main
-from fastbert.train import checkpoint
+from fastbert.runs import checkpoint
 from fastbert.train.settings import TrainSettings
 from tests.train.conftest import assert_same_run, logged, saved_steps, weights
 from tests.train.test_resume import as_released, contents, edit

@@ -12,8 +12,9 @@ import torch
 
 from fastbert.cli import main
 from fastbert.files import lock
+from fastbert.runs import checkpoint
 from fastbert.settings import FinetuneSettings, PretrainSettings
-from fastbert.train import checkpoint, optimizer, settings
+from fastbert.train import optimizer, settings
 from fastbert.train.engine import Engine
 from tests.train.conftest import assert_same_run, logged, saved_steps, weights
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from fastbert.cli import main
-from fastbert.train import trackers
+from fastbert.runs import trackers
 from tests.train.conftest import assert_same_run, logged
 
 pytestmark = pytest.mark.usefixtures("no_pictures")

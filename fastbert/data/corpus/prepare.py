@@ -22,9 +22,9 @@ from transformers import PreTrainedTokenizerBase
 
 from fastbert.data.corpus import parts
 from fastbert.data.corpus.encoder import Vocabulary
+from fastbert.data.corpus.prose import Prose, find_prose
 from fastbert.data.corpus.stored import MANIFEST, VERSION, WORK_FOLDER, Manifest
 from fastbert.data.corpus.writer import write_corpus
-from fastbert.data.read.prose import Prose, find_prose
 from fastbert.data.settings import PrepareSettings, ReadSettings
 from fastbert.data.tokenizer import (
     SPECIAL_TOKENS,

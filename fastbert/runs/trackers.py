@@ -1,0 +1,128 @@
+"""Sends a run's metrics to Weights & Biases or MLflow, which their own environment variables configure.
+
+Each tracker has a thread, so that one that fails or hangs never holds training up.
+"""
+
+import contextlib
+import importlib
+import os
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastbert.errors import first_line
+from fastbert.runs.record import as_stored
+from fastbert.train.settings import TrainSettings
+
+PROJECT = "fastbert"
+# After SIGTERM the launcher allows 30.
+CLOSING_SECONDS = 20
+Send = Callable[[int, dict[str, float]], None]
+
+
+class TrackedRun(NamedTuple):
+    folder: Path
+    id: str
+    """The same on every start, so that a resumed run goes on in the tracker too."""
+    settings: dict[str, Any]
+    finished: threading.Event
+
+
+@contextlib.contextmanager
+def _wandb(wandb: Any, run: TrackedRun) -> Iterator[Send]:
+    tracked = wandb.init(
+        project=os.environ.get("WANDB_PROJECT", PROJECT),
+        name=os.environ.get("WANDB_NAME", run.folder.name),
+        id=os.environ.get("WANDB_RUN_ID", run.id),
+        dir=run.folder,
+        config=run.settings,
+        allow_val_change=True,
+        resume="allow",
+        reinit="create_new",
+        # The console's messages quote the user's data.
+        settings=wandb.Settings(console="off", quiet=True, finish_timeout=CLOSING_SECONDS),
+    )
+    # Its own step may not go back, as a resumed run's does.
+    tracked.define_metric("*", step_metric="step")
+    try:
+        yield lambda step, values: tracked.log({"step": step, **values})
+    finally:
+        tracked.finish(exit_code=0 if run.finished.is_set() else 1)
+
+
+@contextlib.contextmanager
+def _mlflow(mlflow: Any, run: TrackedRun) -> Iterator[Send]:
+    client, name = mlflow.MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
+    known = client.get_experiment_by_name(name)
+    experiment = known.experiment_id if known else client.create_experiment(name)
+    if earlier := client.search_runs([experiment], f"tags.fastbert_run = '{run.id}'"):
+        key = earlier[0].info.run_id
+        client.update_run(key, status="RUNNING")
+    else:
+        key = client.create_run(experiment, tags={"fastbert_run": run.id}, run_name=run.folder.name).info.run_id
+        client.log_batch(key, params=[mlflow.entities.Param(name, str(value)) for name, value in run.settings.items()])
+
+    def send(step: int, values: dict[str, float]) -> None:
+        now = round(time.time() * 1000)
+        client.log_batch(key, [mlflow.entities.Metric(name, value, now, step) for name, value in values.items()])
+
+    try:
+        yield send
+    finally:
+        client.set_terminated(key, "FINISHED" if run.finished.is_set() else "KILLED")
+
+
+CONNECTIONS = {"wandb": _wandb, "mlflow": _mlflow}
+
+
+class Tracker:
+    def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
+        self.name, self.say = name, say
+        self.lines: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._report, args=[run], name=name, daemon=True)
+        with self._despite_a_failure():
+            # Not in the thread, since two threads that import at once can see each other's half-made modules.
+            self.library = importlib.import_module(name)
+            self.thread.start()
+
+    def _report(self, run: TrackedRun) -> None:
+        with self._despite_a_failure(), CONNECTIONS[self.name](self.library, run) as send:
+            while line := self.lines.get():
+                send(*line)
+
+    @contextlib.contextmanager
+    def _despite_a_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.say(f"--report_to {self.name} failed, and training goes on without it: {first_line(error)}")
+
+    def send(self, step: int, values: dict[str, float]) -> None:
+        if self.thread.is_alive():
+            self.lines.put((step, values))
+
+    def close(self) -> None:
+        if self.thread.is_alive():
+            self.lines.put(None)
+            self.thread.join(CLOSING_SECONDS)
+        if self.thread.is_alive():
+            self.say(f"--report_to {self.name} does not answer: the run's own logs hold what it missed")
+
+
+def start_trackers(
+    folder: Path, settings: TrainSettings, finished: threading.Event, say: Callable[[str], None]
+) -> list[Tracker]:
+    if not settings.report_to:
+        return []
+    path, key = folder / ".tracking-id", secrets.token_hex(8)
+    with contextlib.suppress(OSError, ValueError):
+        if not path.exists():
+            path.write_text(key)
+        key = f"{int(path.read_text(), 16):016x}"
+    run = TrackedRun(folder.resolve(), key, as_stored(asdict(settings)), finished)
+    return [Tracker(name, run, say) for name in sorted(set(settings.report_to))]
