@@ -11,12 +11,13 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NoReturn, get_args, get_origin
+from typing import IO, Any, NoReturn, get_origin
 
-from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
+import yaml
+from jsonargparse import ArgumentParser, Namespace, get_loader, set_loader, set_parsing_settings
 
 from fastbert.errors import InputError, LossyStream
-from fastbert.recipe import recipe_values
+from fastbert.keywords import checked_values, holds_data
 
 COMMANDS = {
     "prepare": "turn raw text into a corpus",
@@ -35,40 +36,45 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:  # type: ignore[override]
         raise InputError(f"{' '.join(message.split())} (see `{self.prog} --help`)")
 
+    def validate(self, namespace: Namespace, *others: Any, **options: Any) -> None:
+        """A file may still supply what is required."""
+        super().validate(namespace, *others, **options | {"skip_required": True})
+
+
+def _flag_value(text: str) -> Any:
+    """To YAML alone, the column or the delimiter "#" would be None."""
+    with contextlib.suppress(Exception):
+        return text if text.startswith(("#", "~")) else get_loader("yaml")(text)
+    return text
+
 
 def parse(settings_class: Any, program: str, arguments: Sequence[str]) -> Any:
     """A list takes several values. So do data and a positional field, whose values become Paths."""
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = Parser(prog=program, description=settings_class.__doc__)
-    parser.add_argument("--config", action="config", help="A YAML file of these settings. Later flags override it.")
+    set_loader("flags", _flag_value)
+    parser = Parser(prog=program, description=settings_class.__doc__, parser_mode="flags")
+    parser.add_argument("--config", action="append", help="A YAML file of these settings. Flags override it.")
+    parser.add_argument("--print_config", action="store_true", help="Print the settings as such a file, and stop.")
     fields = dataclasses.fields(settings_class)
-    lists = [field for field in fields if get_origin(field.type) is list or field.metadata.get("data")]
+    lists = [field for field in fields if get_origin(field.type) is list or holds_data(field)]
     for field in lists:
-        # With a type, jsonargparse would refuse one string in a YAML file.
         options: dict[str, Any] = {"nargs": "+", "help": field.metadata.get("help")}
-        if field.type in (list[int], list[float]):
-            (options["type"],) = get_args(field.type)
         if field.metadata.get("positional"):
             parser.add_argument(field.name, **options)
-        elif field.default is None:
-            parser.add_argument(f"--{field.name}", **options)
         elif field.default_factory is dataclasses.MISSING:
-            parser.add_argument(f"--{field.name}", required=True, **options)
+            parser.add_argument(f"--{field.name}", required=field.default is not None, **options)
         else:
             parser.add_argument(f"--{field.name}", default=field.default_factory(), **options)
     parser.add_class_arguments(settings_class, as_group=False, skip={field.name for field in lists})
-    recipe = {}
-    if hasattr(settings_class, "recipe"):
-        # The recipe may supply --output, so this first reading must not miss it.
-        quiet = [word for word in arguments if not word.startswith("--print_config")]
-        given = parser.parse_args(quiet, Namespace(output=""), defaults=False)
-        recipe = recipe_values(given.as_dict(), settings_class.model)
-    parsed = parser.parse_args(list(arguments), Namespace(recipe))
-    values = {field.name: parsed[field.name] for field in fields}
-    for field in (field for field in lists if not (values[field.name] is field.default is None)):
-        items = values[field.name] if isinstance(values[field.name], list) else [values[field.name]]
-        paths = field.metadata.get("data") or field.metadata.get("positional")
-        values[field.name] = [Path(str(item)) for item in items] if paths else items
+    given = parser.parse_args(list(arguments), defaults=False).as_dict()
+    configs, prints = given.pop("config", []), given.pop("print_config", False)
+    values = checked_values(settings_class, program, given, configs, dashes="--")
+    if prints:
+        settings = parser.get_defaults().as_dict() | values
+        print(yaml.safe_dump({field.name: settings[field.name] for field in fields}, sort_keys=False), end="")
+        sys.exit()
+    for name in (field.name for field in fields if holds_data(field) and values.get(field.name) is not None):
+        values[name] = [Path(str(x)) for x in (values[name] if isinstance(values[name], list) else [values[name]])]
     return settings_class(**values)
 
 

@@ -1,20 +1,17 @@
-"""Makes a function of a settings dataclass into one of keywords, which are checked as the command's flags are."""
+"""Makes checked settings of flags, keywords and YAML files, and a function of keywords of one that takes settings."""
 
 import dataclasses
 import difflib
 import functools
 import inspect
-import numbers
 import os
-import types
-from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, get_args, get_origin
 
-from jsonargparse import get_loader
+from jsonargparse import ArgumentError, ArgumentParser
 
-from fastbert.errors import InputError, first_line, require
-from fastbert.files import user_path
-from fastbert.recipe import recipe_values
+from fastbert.errors import InputError, require
+from fastbert.recipe import over_files
 
 Keywords = ParamSpec("Keywords")
 Settings = TypeVar("Settings")
@@ -23,29 +20,19 @@ PATHS = {"model", "output", "data", "tokenizer", "optimizer_from", "deepspeed_co
 DESCRIBED = {int: "a whole number", float: "a number", bool: "True or False", str: "a string", type(None): "None"}
 
 
-def _converted(value: Any, kind: Any) -> Any:
-    """Raises TypeError if the value is not of that kind. One value will do for a list, and a number for a column."""
-    options = get_args(kind)
-    if get_origin(kind) in (Union, types.UnionType):
-        for option in options:
-            try:
-                return _converted(value, option)
-            except TypeError:
-                continue
-    elif get_origin(kind) is list:
-        lone = isinstance(value, str | os.PathLike | numbers.Number)
-        return [_converted(item, options[0]) for item in ([value] if lone else value)]
-    elif get_origin(kind) is Literal:
-        if any(type(value) is type(option) and value == option for option in options):
-            return value
-    elif isinstance(value, bool) or value is None:
-        if type(value) is kind:
-            return value
-    elif kind is str and isinstance(value, str | os.PathLike | numbers.Integral):
-        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    elif (kind is int and isinstance(value, numbers.Integral)) or (kind is float and isinstance(value, numbers.Real)):
-        return kind(value)  # type: ignore[call-overload]
-    raise TypeError
+def holds_data(field: dataclasses.Field[Any]) -> bool:
+    return bool(field.metadata.get("data") or field.metadata.get("positional"))
+
+
+def _plain(value: Any, kind: Any) -> Any:
+    """As jsonargparse takes it. One value will do for a list, and a number for a column."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if get_origin(kind) is list:
+        several = isinstance(value, Iterable) and not isinstance(value, str)
+        return [_plain(item, *get_args(kind)) for item in (value if several else [value])]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if kind in (str, str | None) and type(value) is int else value
 
 
 def _describe(kind: Any) -> str:
@@ -55,31 +42,44 @@ def _describe(kind: Any) -> str:
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    if field.metadata.get("data") or field.metadata.get("positional"):
+    if holds_data(field):
         return value
-    try:
-        value = _converted(value, field.type)
-    except TypeError:
-        raise InputError(f"{field.name} must be {_describe(field.type)}, not {repr(value)[:80]}") from None
-    if field.name not in PATHS or value is None:
+    value = _plain(value, field.type)
+    # jsonargparse would read a string as YAML, in which "#" is None.
+    if not (isinstance(value, str) and field.type in (str, str | None)):
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_argument("--value", type=field.type)
+        try:
+            value = parser.parse_object({"value": value}).value
+        except ArgumentError:
+            raise InputError(f"{field.name} must be {_describe(field.type)}, not {repr(value)[:80]}") from None
+    if field.name not in PATHS or not isinstance(value, str | list):
         return value
     # As strings, since a Path would turn ./base, which is a folder, into base, which is a size.
     return list(map(os.path.expanduser, value)) if isinstance(value, list) else os.path.expanduser(value)
-
-
-def _read_config(path: Any) -> dict[str, Any]:
-    try:
-        values = get_loader("yaml")(user_path(path).read_text("utf-8"))
-    except Exception as error:  # Those of the system, of decoding, and of YAML.
-        raise InputError(f"config {path} cannot be read: {first_line(error)}") from error
-    require(isinstance(values, dict), f"config {path} must map settings to values")
-    return values
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     return inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+
+
+def checked_values(
+    settings_class: Any, called: str, given: Mapping[str, Any], configs: Sequence[Any], dashes: str = ""
+) -> dict[str, Any]:
+    """What the class is to be made of: `given`, over the files `configs`, over any recipe."""
+    fields = {field.name: field for field in dataclasses.fields(settings_class)}
+    values = over_files(given, configs, settings_class)
+    for name in values:
+        if name not in fields:
+            near = "".join(f": try {x!r}" for x in difflib.get_close_matches(str(name), fields, n=1))
+            raise InputError(f"{called} has no setting {name!r}{near}")
+    for name, field in fields.items():
+        value, optional = values.get(name, _default(field)), field.default is None or type(None) in get_args(field.type)
+        if value is inspect.Parameter.empty or (value is None and not optional):
+            raise InputError(f"{called} needs {dashes * (not field.metadata.get('positional'))}{name}")
+    return {name: _checked(fields[name], value) for name, value in values.items()}
 
 
 def takes(
@@ -95,18 +95,10 @@ def takes(
         def call(*arguments: Any, config: Any = None, **keywords: Any) -> Result:
             called = f"fastbert.{function.__name__}"
             require(len(arguments) <= len(set(positional) - set(keywords)), f"{called} takes its settings as keywords")
-            values = (
-                (_read_config(config) if config else {}) | dict(zip(positional, arguments, strict=False)) | keywords
-            )
-            for name in values:
-                near = "".join(f": try {x!r}" for x in difflib.get_close_matches(str(name), fields, n=1))
-                require(name in fields, f"{called} has no setting {name!r}{near}")
-            if "recipe" in fields:
-                values = recipe_values(values, str(fields["model"].default)) | values
-            missing = [name for name in needed if values.get(name) is None]
-            require(not missing, f"{called} needs {', '.join(missing)}")
+            given = dict(zip(positional, arguments, strict=False)) | keywords
+            values = checked_values(settings_class, called, given, [config] if config else [])
             try:
-                return function(settings_class(**{name: _checked(fields[name], x) for name, x in values.items()}))  # type: ignore[call-arg]
+                return function(settings_class(**values))  # type: ignore[call-arg]
             except OSError as error:
                 raise InputError(str(error)) from error
 

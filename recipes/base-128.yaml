@@ -1,5 +1,5 @@
 # BERT-base as in Devlin et al. (2018), first phase: 90% of the million steps, at length 128.
-#   deepspeed --module fastbert pretrain --config recipes/base-128.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe base-128 --data CORPUS
 model: base
 output: runs/base-128
 seq_len: 128

@@ -1,5 +1,5 @@
 # BERT-base, second phase: the last 10% of the steps at length 512, from the first phase's weights and optimizer.
-#   deepspeed --module fastbert pretrain --config recipes/base-512.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe base-512 --data CORPUS
 model: runs/base-128/model
 optimizer_from: runs/base-128
 output: runs/base-512

@@ -1,6 +1,6 @@
 # Adapt the published BERT-base to your own text, at the low rate that Google's README advises for that.
 #   fastbert prepare TEXT --output CORPUS --tokenizer google-bert/bert-base-uncased
-#   deepspeed --module fastbert pretrain --config recipes/continue.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe continue --data CORPUS
 model: google-bert/bert-base-uncased
 output: runs/continued
 seq_len: 512

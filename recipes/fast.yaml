@@ -1,10 +1,12 @@
 # A low loss in far fewer steps. docs/fast-recipe.md has the measurements and their limits.
 #   fastbert pretrain --recipe fast --model SIZE --steps N --data CORPUS --output RUN
+# With this line a copy given to --config is this recipe too, whose saved model has the usual dropout.
+recipe: fast
 init: neighbours
 dropout: 0.0
 mask_rate: 0.4
 beta2: 0.98
-# By size, which --recipe can read and --config cannot.
+# By --model.
 lr:
   tiny: 3.0e-3
   mini: 1.5e-3

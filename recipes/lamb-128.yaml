@@ -1,5 +1,5 @@
 # BERT-large with LAMB at a batch of 65,536, first phase. The figures are those of NVIDIA's DeepLearningExamples.
-#   deepspeed --module fastbert pretrain --config recipes/lamb-128.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe lamb-128 --data CORPUS
 model: large
 output: runs/lamb-128
 optimizer: lamb

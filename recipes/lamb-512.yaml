@@ -1,5 +1,5 @@
 # BERT-large with LAMB, second phase: length 512 and a new warm-up.
-#   deepspeed --module fastbert pretrain --config recipes/lamb-512.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe lamb-512 --data CORPUS
 model: runs/lamb-128/model
 optimizer_from: runs/lamb-128
 output: runs/lamb-512

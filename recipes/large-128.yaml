@@ -1,5 +1,5 @@
 # BERT-large as in Devlin et al. (2018), first phase: 90% of the million steps, at length 128.
-#   deepspeed --module fastbert pretrain --config recipes/large-128.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe large-128 --data CORPUS
 model: large
 output: runs/large-128
 seq_len: 128

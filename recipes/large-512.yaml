@@ -1,5 +1,5 @@
 # BERT-large, second phase: the last 10% of the steps at length 512, from the first phase's weights and optimizer.
-#   deepspeed --module fastbert pretrain --config recipes/large-512.yaml --data CORPUS
+#   deepspeed --module fastbert pretrain --recipe large-512 --data CORPUS
 model: runs/large-128/model
 optimizer_from: runs/large-128
 output: runs/large-512

@@ -6,11 +6,15 @@ import os
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from fastbert.cli import COMMANDS, main
+from fastbert.cli import COMMANDS, main, parse
+from fastbert.keywords import takes
+from fastbert.settings import FinetuneSettings
 from tests.finetuning import arguments, bert, tuned  # noqa: F401
 
 
@@ -38,6 +42,32 @@ def status(*arguments, **options):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(command, capsys):
     assert status([command, "--help"]) == 0 and f"fastbert {command}" in capsys.readouterr().out
+
+
+def test_flags_keywords_and_a_printed_config_give_the_same_settings(tmp_path, capsys):
+    flags = "--task tag --model ./m --train t --output 1 --text 2 --label # --delimiter ~ --no_label -1 --lr 1e-3"
+    flags = [*flags.split(), "--epochs=2", "--header=True"]
+    wanted = parse(FinetuneSettings, "finetune", flags)
+    assert (wanted.model, wanted.text, wanted.label, wanted.delimiter) == ("./m", ["2"], "#", "~")
+    keywords = {"task": np.str_("tag"), "model": "./m", "train": [Path("t")], "output": Path("1"), "text": np.int8(2)}
+    keywords |= {"label": "#", "delimiter": "~", "no_label": (-1,), "lr": np.float64(1e-3), "epochs": np.int64(2)}
+    assert takes(FinetuneSettings)(lambda settings: settings)(**keywords, header=np.True_) == wanted
+    assert status(["finetune", *flags, "--print_config"]) is None
+    (tmp_path / "c.yaml").write_text(capsys.readouterr().out)
+    assert parse(FinetuneSettings, "finetune", [f"--config={tmp_path}/c.yaml"]) == wanted
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("embed --model m", "embed needs --data"),
+        ("prepare --output o", "prepare needs text"),
+        ("embed --model m --data d --layers last", "layers must be a list, each a whole number"),
+        ("embed --model m --data d --seq_len long", "seq_len"),
+    ],
+)
+def test_a_wrong_flag_is_named(flags, cause, capsys):
+    assert status(flags.split()) == 2 and cause in capsys.readouterr().err
 
 
 def test_results_go_to_standard_output(tuned, tmp_path, capsys):

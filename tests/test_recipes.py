@@ -10,6 +10,7 @@ from benchmarks import curves, quality
 from fastbert import InputError
 from fastbert.cli import parse
 from fastbert.data.corpus.stored import Corpus
+from fastbert.keywords import takes
 from fastbert.model.loading import SIZES
 from fastbert.recipe import FOLDER
 from fastbert.settings import PretrainSettings
@@ -30,10 +31,11 @@ def corpus(tmp_path_factory):
     return folder / "corpus"
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yaml") if path.stem != "fast"))
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yaml")))
 def test_a_recipe_by_name_is_its_file(name):
-    by_name = settings(f"--recipe={name}", "--batch_size=3")
-    by_file = settings(f"--config={FOLDER / name}.yaml", "--batch_size=3")
+    output = ["--output=runs/fast"] if name == "fast" else []
+    by_name = settings(f"--recipe={name}", "--batch_size=3", *output)
+    by_file = settings(f"--config={FOLDER / name}.yaml", "--batch_size=3", *output)
     assert vars(by_name) == vars(by_file) | {"recipe": name}
     assert by_name.batch_size == 3 and by_name.output.startswith("runs/")
 
@@ -54,6 +56,21 @@ def test_flags_and_config_override_a_recipe_in_any_order(tmp_path):
     (tmp_path / "run.yaml").write_text("recipe: fast\nlr: 0.5\noutput: run")
     found = settings("--config", str(tmp_path / "run.yaml"))
     assert (found.lr, found.init) == (0.5, "neighbours")
+
+
+def test_a_config_has_values_by_size_for_flags_and_keywords(tmp_path):
+    (config := tmp_path / "run.yaml").write_text("output: run\ndata: corpus\nsteps: {tiny: 5, base: 7}")
+    assert [settings(f"--config={config}", *flags).steps for flags in ([], ["--model=tiny"], ["--steps=2"])] == [
+        7,
+        5,
+        2,
+    ]
+    steps = takes(PretrainSettings)(lambda settings: settings.steps)
+    assert [steps(config=config), steps(config=config, model="tiny"), steps(config=config, steps=2)] == [7, 5, 2]
+    with pytest.raises(InputError, match=r"run\.yaml has no --steps for --model mini"):
+        steps(config=config, model="mini")
+    with pytest.raises(InputError, match="give --recipe base-128"):
+        settings(f"--config={tmp_path}/recipes/base-128.yaml")
 
 
 def test_the_fast_rate_falls_with_size_and_the_defaults_stay_the_papers():
