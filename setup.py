@@ -4,5 +4,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["fastbert", "fastbert.*"]), "fastbert.recipes", *find_packages("kernels")],
     package_dir={"fastbert": "fastbert", "fastbert.recipes": "recipes", "fastbert_kernels": "kernels/fastbert_kernels"},
-    package_data={"fastbert.recipes": ["*.yaml"]},
+    package_data={"fastbert": ["py.typed"], "fastbert_kernels": ["py.typed"], "fastbert.recipes": ["*.yaml"]},
 )

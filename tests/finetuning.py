@@ -52,8 +52,8 @@ def save(tmp_path):
 
 
 @pytest.fixture
-def cases(shared_data):
-    return shared_data.parent / "cases"
+def cases():
+    return Path(__file__).parent / "cases"
 
 
 @functools.cache

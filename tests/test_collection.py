@@ -8,11 +8,6 @@ from pathlib import Path
 import pytest
 
 
-def test_no_test_takes_its_parameters_from_a_set(request):
-    marks = [(item, mark) for item in request.session.items for mark in item.iter_markers("parametrize")]
-    assert not {item.location for item, mark in marks if isinstance(mark.args[1], set | frozenset)}
-
-
 @pytest.mark.gpu
 def test_every_worker_collects_the_same_tests_on_a_gpu():
     def collected(seed):

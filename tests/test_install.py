@@ -32,6 +32,7 @@ def test_a_wheel_from_a_git_url_prepares_and_pretrains(tmp_path):
     run(*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
     assert modules(site) == modules(source) | modules(source / "kernels")
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "fastbert", "fastbert_kernels"}
+    assert {path.parent.name for path in site.glob("*/py.typed")} == {"fastbert", "fastbert_kernels"}
 
     outside = {"cwd": tmp_path, "env": importing_from(site)}
     light = "import sys, fastbert.cli; assert not {'torch', 'deepspeed'} & set(sys.modules); print(fastbert.__file__)"
