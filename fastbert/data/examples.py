@@ -54,6 +54,11 @@ class Examples:
     def sequence_counts(self) -> np.ndarray:
         return np.ones_like(self.inputs.lengths) if self.choices is None else self.choices
 
+    @property
+    def most_windows(self) -> int:
+        """In one example."""
+        return int(self.sequence_counts.max()) if len(self.windows) else 1
+
     @cached_property
     def cu_sequences(self) -> np.ndarray:
         return cumulative(self.sequence_counts)
@@ -73,7 +78,7 @@ def text_examples(records: Sequence[Texts], source: TaskSource, splitter: Splitt
     """A sequence for each text or pair, or with `choices` one for each choice, paired with its prompt."""
 
     def sequences() -> Iterator[Segments]:
-        ids = splitter.leading_ids([text for record in records for text in record.texts])
+        ids = splitter.truncated_ids([text for record in records for text in record.texts])
         for record in records:
             segments = [next(ids) for _ in record.texts]
             for picked in [(0, n) for n in range(1, len(segments))] if choices else [range(len(segments))]:
@@ -99,12 +104,12 @@ def window_examples(records: Sequence[Texts], source: TaskSource, splitter: Spli
     def sequences() -> Iterator[Segments]:
         ids = splitter.ids(text for record in records for text in record.texts)
         for record in records:
-            segments = [next(ids) for _ in record.texts]
+            segments: list[Sequence[int]] = [next(ids) for _ in record.texts]
             room, longer = splitter.room(len(segments)), int(len(segments[-1]) > len(segments[0]))
             if len(segments) == 2:
                 if len(segments[1 - longer]) > room // 2:
                     source.note("pairs whose shorter text is cut at half of --seq_len", record.where)
-                segments[1 - longer] = segments[1 - longer][: room // 2]
+                segments[1 - longer] = splitter.truncated(segments[1 - longer], room // 2)
                 room -= len(segments[1 - longer])
             starts = window_starts(len(segments[longer]), room, source.options.stride, overlap=False)
             if most and starts[most:]:

@@ -1,6 +1,5 @@
 """From texts to the encoder's input: tokens, cut to length, among the special tokens of the tokenizer's template."""
 
-import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +7,7 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from fastbert.data.ragged import ranges
 from fastbert.data.tokenizer import plain_definition
@@ -21,6 +20,8 @@ Segments = Sequence[Sequence[int]]
 CHARACTERS_AT_ONCE = 250_000
 # Cutting a text inside a word changes that word's tokens. WordPiece gives a word at most 100.
 UNSURE_TOKENS = 128
+# In characters. A longer run with no space is cut wherever need be.
+LONGEST_WORD = 50_000
 
 
 def chunks(items: Iterable[Item], count: int, total: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -71,17 +72,13 @@ class Inputs:
 
 
 class Splitter:
-    """Splits texts into tokens, and fits them into sequences of at most `seq_len`.
+    """Splits texts into the tokenizer's own tokens, and fits them into sequences of at most `seq_len`."""
 
-    A special token typed in a text is plain text, except the mask token if `masks` is set.
-    """
-
-    def __init__(self, tokenizer: Any, seq_len: int, masks: bool = False) -> None:
+    def __init__(self, tokenizer: Any, seq_len: int) -> None:
         self.tokenizer, self.seq_len, self.unknown_id = tokenizer, seq_len, tokenizer.unk_token_id
-        definition = plain_definition(tokenizer)
-        self.backend = Tokenizer.from_str(_with_plain_token(definition, tokenizer.mask_token) if masks else definition)
-        self.backend.encode_special_tokens = True
-        self.reserved = set(tokenizer.all_special_ids) - {self.unknown_id, tokenizer.mask_token_id if masks else None}
+        self.backend = Tokenizer.from_str(plain_definition(tokenizer))
+        self.backend.encode_special_tokens = tokenizer.split_special_tokens
+        self.keeps_end = tokenizer.truncation_side == "left"
         self.templates = {segments: self._template(segments) for segments in (1, 2)}
 
     def _template(self, segments: int) -> list[Slot]:
@@ -107,58 +104,60 @@ class Splitter:
 
     def ids(self, texts: Iterable[str]) -> Iterator[list[int]]:
         for chunk in chunks(texts, 1024, CHARACTERS_AT_ONCE, len):
-            yield from map(self._plain_ids, self.backend.encode_batch_fast(chunk))
+            yield from (encoding.ids for encoding in self.backend.encode_batch_fast(chunk))
 
     def located_ids(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Slower than `ids`, but with the characters at which each token starts and ends."""
         for chunk in chunks(texts, 256, CHARACTERS_AT_ONCE, len):
             for encoding in self.backend.encode_batch(chunk):
-                yield np.array(self._plain_ids(encoding), np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2)
+                yield np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2)
 
-    def _plain_ids(self, encoding: Encoding) -> list[int]:
-        """A Unigram model has its special tokens among its pieces, and so finds them in a text all the same."""
-        ids = encoding.ids
-        return ids if self.reserved.isdisjoint(ids) else [self.unknown_id if id in self.reserved else id for id in ids]
+    def truncated(self, ids: Sequence[int], count: int) -> Sequence[int]:
+        """The `count` that the tokenizer's `truncation_side` keeps."""
+        return ids[max(len(ids) - count, 0) :] if self.keeps_end else ids[:count]
 
-    def leading_ids(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        """Each text's first `seq_len` tokens, from no more of a long text than that takes."""
-        enough = self.seq_len + UNSURE_TOKENS
+    def truncated_ids(self, texts: Sequence[str]) -> Iterator[Sequence[int]]:
+        """At most `seq_len` tokens of each text, from no more of a long one than that takes."""
+        enough, part = self.seq_len + UNSURE_TOKENS, _end if self.keeps_end else _start
         first_try = 6 * enough
-        for text, ids in zip(texts, self.ids(text[:first_try] for text in texts), strict=True):
+        for text, ids in zip(texts, self.ids(part(text, first_try) for text in texts), strict=True):
             characters = first_try
             while len(ids) < enough and characters < len(text):
                 characters *= 2
-                [ids] = self.ids([text[:characters]])
-            yield ids[: self.seq_len]
+                [ids] = self.ids([part(text, characters)])
+            yield self.truncated(ids, self.seq_len)
 
     def cut(self, segments: Segments, texts: Sequence[str]) -> Segments:
-        """As transformers cuts a pair: the longer text loses its end first, and keeps the odd token."""
+        """As transformers cuts a pair: the longer text loses tokens first, and keeps the odd one."""
         room = self.room(len(segments))
         if len(segments) == 1:
-            return [segments[0][:room]]
+            return [self.truncated(segments[0], room)]
         first, second = segments
         lengths = [len(first), len(second)]
         if room % 2 and min(lengths) == self.seq_len:
             lengths = [sum(map(len, self.ids(_pieces(text)))) for text in texts]
         kept = min(*lengths, room // 2)
         kept = kept if lengths[0] <= lengths[1] else room - kept
-        return [first[:kept], second[: room - kept]]
+        return [self.truncated(first, kept), self.truncated(second, room - kept)]
 
     def inputs(self, sequences: Iterable[Segments]) -> Inputs:
         return Inputs(sequences, self.templates)
 
 
-def _with_plain_token(definition: str, token: str) -> str:
-    """A token that is added but not special is still found in a text."""
-    fields = json.loads(definition)
-    for added in fields["added_tokens"]:
-        added["special"] &= added["content"] != token
-    return json.dumps(fields)
+def _start(text: str, characters: int) -> str:
+    return text[:characters]
+
+
+def _end(text: str, characters: int) -> str:
+    """From a space, if one is near: BPE merges from a word's start, so a cut can change even its last token."""
+    start = max(len(text) - characters, 0)
+    earliest = max(start - LONGEST_WORD, 0)
+    return text[max(text.rfind(" ", earliest, start), earliest) :]
 
 
 def _pieces(text: str) -> Iterator[str]:
     """Parts that end with a word, where there are spaces, so that their tokens add up to the text's."""
-    return (piece[0] for piece in re.finditer(r".{1,50000}(?:[^ ]{1,50000})?", text, re.DOTALL))
+    return (piece[0] for piece in re.finditer(f"(?s).{{1,{LONGEST_WORD}}}[^ ]{{0,{LONGEST_WORD}}}", text))
 
 
 def window_starts(length: int, room: int, stride: int, overlap: bool = True) -> list[int]:

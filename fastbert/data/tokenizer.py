@@ -157,6 +157,20 @@ def plain_definition(tokenizer: PreTrainedTokenizerBase) -> str:
     return json.dumps(definition | {"truncation": None, "padding": None, "post_processor": None})
 
 
+def prose_definition(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The same for raw prose. Only the tokens with a role, such as [SEP], are special: the other added ones are not."""
+    definition, roles = json.loads(plain_definition(tokenizer)), set(tokenizer.special_tokens_map.values())
+    for added in definition["added_tokens"]:
+        added["special"] = added["content"] in roles
+    if definition["model"]["type"] == "Unigram":
+        # It has them among its pieces too, and would find them in a text whatever it is told. No word holds a space.
+        for piece in definition["model"]["vocab"]:
+            piece[0] += " " * (piece[0] in roles)
+        for added in definition["added_tokens"]:
+            added["content"] += " " * added["special"]
+    return json.dumps(definition)
+
+
 def warn_of_unknown(unknown: int, tokens: int, where: object) -> None:
     """Says so if many of the `tokens` of a text, which `where` names, are the unknown token."""
     if unknown > WORRYING_UNKNOWN_SHARE * tokens:

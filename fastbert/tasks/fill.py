@@ -22,7 +22,6 @@ class Fill(Objective):
     """A first token's or a mask's output is the chance of "is next", the best tokens' chances, and their ids."""
 
     head = "PreTraining"
-    reads_masks = True
     read = staticmethod(read_texts)
     nsp = False
     """Whether the model has a trained head for next sentences."""

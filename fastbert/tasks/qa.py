@@ -30,6 +30,7 @@ class Found(NamedTuple):
 class QA(Objective):
     head = "QuestionAnswering"
     takes_stride = True
+    usual_seq_len = 384
     read = staticmethod(read_questions)
 
     @classmethod

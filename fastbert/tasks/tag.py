@@ -28,6 +28,7 @@ Entity = tuple[str, int, int]
 class Tag(Objective):
     head = "TokenClassification"
     takes_stride = True
+    usual_seq_len = 128
     read = staticmethod(read_sentences)
 
     @staticmethod

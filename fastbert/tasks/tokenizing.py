@@ -19,15 +19,19 @@ SHORTEST_SEQUENCE = 8
 log = logging.getLogger(__name__)
 
 
-def load_splitter(name: str, config: Any, seq_len: int | None, masks: bool = False) -> Splitter:
+def load_splitter(name: str, config: Any, seq_len: int | None, usual: int | None = None) -> Splitter:
+    """By default at the trained length, or else at the `usual` one: a head fails at positions that it never saw."""
     tokenizer = load_tokenizer(name)
+    if not loading.has_segments(config):
+        # Saved with the tokenizer, or transformers would look up a segment that the model lacks.
+        names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     if seq_len is None:
-        seq_len = min(
-            Options.load(config, name).seq_len or tokenizer.model_max_length, loading.usable_positions(config)
-        )
+        untold = min(tokenizer.model_max_length, usual or tokenizer.model_max_length)
+        seq_len = min(Options.load(config, name).seq_len or untold, loading.usable_positions(config))
     require(seq_len >= SHORTEST_SEQUENCE, f"--seq_len must be at least {SHORTEST_SEQUENCE}, not {seq_len}")
     loading.check_fits(config, name, seq_len, len(tokenizer), pairs=False)
-    return Splitter(tokenizer, seq_len, masks)
+    return Splitter(tokenizer, seq_len)
 
 
 def say_stride(objective: Objective, stride: int | None) -> None:

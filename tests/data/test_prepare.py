@@ -36,9 +36,9 @@ def written(monkeypatch):
     """Makes each file a group, and lists the parts that get written, in this process."""
     paths = []
 
-    def write_parts(missing, vocabulary, workers):
+    def write_parts(missing, definition, workers):
         for path, part in missing:
-            parts.write_part(path, part, Encoder(vocabulary))
+            parts.write_part(path, part, Encoder(definition))
             paths.append(path)
 
     monkeypatch.setattr(preparing, "GROUP_BYTES", 1)
@@ -133,9 +133,9 @@ def test_workers_do_not_run_a_script_that_has_no_main_guard(tmp_path):
     definition = plain_definition(load_tokenizer(vocabulary(tmp_path)))
     script = f"""
 from pathlib import Path
-from fastbert.data.corpus.parts import Part, Vocabulary, write_parts
+from fastbert.data.corpus.parts import Part, write_parts
 print("ran")
-write_parts(((Path(name), Part(["a b"], False)) for name in "xy"), Vocabulary({definition!r}, (), 1), 1)
+write_parts(((Path(name), Part(["a b"], False)) for name in "xy"), {definition!r}, 1)
 """
     command = [sys.executable, write(tmp_path / "script.py", script)]
     environment = importing_from(Path(parts.__file__).parents[3])

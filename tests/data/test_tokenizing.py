@@ -2,7 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from fastbert.data.corpus import parts
-from fastbert.data.corpus.encoder import Encoder, Vocabulary
+from fastbert.data.corpus.encoder import Encoder
 from fastbert.data.corpus.words import split_sentences
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings
@@ -23,11 +23,14 @@ from fastbert.data.tokenizer import (
     SPECIAL_TOKENS,
     bert_tokenizer,
     load_tokenizer,
-    plain_definition,
+    prose_definition,
     tokenizer_difference,
 )
 from fastbert.errors import InputError
+from tests import awkward
 from tests.data.corpora import FIRST_ID, SPELLING, ids_of, prepare, prose, rows_of, vocabulary, write
+from tests.families import family_model
+from tests.finetuning import bert  # noqa: F401
 
 AWKWARD_TEXT = st.lists(st.sampled_from([*"aAé .!?\"'“”(。，《》你好\t\xa0\u2028\u0301", "Dr. ", "[MASK]"])).map(
     "".join
@@ -35,7 +38,7 @@ AWKWARD_TEXT = st.lists(st.sampled_from([*"aAé .!?\"'“”(。，《》你好\
 
 
 def encoder_of(tokenizer):
-    return Encoder(Vocabulary(plain_definition(tokenizer), tuple(tokenizer.all_special_ids), tokenizer.unk_token_id))
+    return Encoder(prose_definition(tokenizer))
 
 
 def pieces(corpus, starts):
@@ -81,6 +84,31 @@ def test_literal_special_tokens_stay_text_and_saved_truncation_is_ignored(tmp_pa
     )
     assert ids_of(corpus).min() >= FIRST_ID
     assert tokenizer.decode(ids_of(corpus)).replace(" ", "") == "[mask][sep]" * 4
+
+
+@pytest.mark.parametrize("kind", awkward.KINDS)
+def test_added_tokens_stay_whole_in_prose(bert, kind):  # noqa: F811
+    marked = AutoTokenizer.from_pretrained(family_model(bert, kind))
+    marked.add_special_tokens({"extra_special_tokens": awkward.MARKERS[:2]})
+    encoders = [(stock, encoder_of(stock)) for stock in (marked, awkward.with_added_tokens(bert, kind))]
+
+    @given(awkward.texts([*awkward.MARKERS, *awkward.ADDED, *awkward.PLAIN, " ", ". The"]))
+    @example("The <e1>cat</e1> is red. Blue is [Q?] Yes.<e1> A catdog 在北京。")
+    def check(paragraph):
+        for stock, encoder in encoders:
+            assert encoder.encode([paragraph], [False]).ids.tolist() == stock.encode(paragraph)[1:-1]
+
+    check()
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "unigram"])
+def test_a_typed_separator_in_prose_is_spelled_out(tmp_path, kind):
+    stock, line = byte_level() if kind == "byte_level" else unigram("/pd"), "The </s> <e1>cat<mask> <s><pad>"
+    stock.add_special_tokens({"extra_special_tokens": ["<e1>"]})
+    stock.save_pretrained(tmp_path / "given")
+    corpus = prepare(tmp_path / "out", write(tmp_path / "a.txt", f"{line}\n\n" * 4), tokenizer=str(tmp_path / "given"))
+    assert set(ids_of(corpus)) & set(stock.all_special_ids) == {stock.convert_tokens_to_ids("<e1>")}
+    assert stock.decode(ids_of(corpus)).replace(" ", "") == line.replace(" ", "") * 4
 
 
 @pytest.mark.parametrize("words", ["我们 在 图书馆 学习 python 语言 。", "我們 在 圖書館 學習 python 語言 。"])
@@ -203,8 +231,8 @@ def byte_level():
     return RobertaTokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=merges)
 
 
-def unigram():
-    tokens = [*FAMILY_SPECIALS, "▁", "▁The", "at", "图书", *sorted({*"".join(DOCUMENT)} - {" "})]
+def unigram(more=""):
+    tokens = [*FAMILY_SPECIALS, "▁", "▁The", "at", "图书", *sorted({*"".join(DOCUMENT), *more} - {" "})]
     return XLMRobertaTokenizer(vocab=[(token, -1.0) for token in tokens])
 
 
@@ -234,6 +262,6 @@ def test_other_kinds_of_tokenizer(tmp_path, monkeypatch, make, english):
     assert prepare(tmp_path / "cut", text, tokenizer=str(tmp_path / "given")).fingerprint == corpus.fingerprint
 
 
-def write_in_this_process(missing, vocabulary, workers):
+def write_in_this_process(missing, definition, workers):
     for path, part in missing:
-        parts.write_part(path, part, Encoder(vocabulary))
+        parts.write_part(path, part, Encoder(definition))

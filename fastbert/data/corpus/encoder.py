@@ -17,14 +17,8 @@ from fastbert.data.ragged import cumulative, ranges
 TEXTS_A_CALL = 512
 # These end a word though no space follows: Chinese, and its punctuation.
 UNSPACED = re.compile(f"[{HAN}\u3001-\u3004\u3008-\u3020\uff01-\uff0f\uff1a-\uff20]")
-
-
-class Vocabulary(NamedTuple):
-    """What a worker needs of a tokenizer, so that it never imports transformers."""
-
-    definition: str
-    special_ids: tuple[int, ...]
-    unknown_id: int
+# An added token of these characters holds neither a space nor a sentence's end.
+UNBROKEN = re.compile(r"[\w<>\[\]/|#@$-]+")
 
 
 class Encoded(NamedTuple):
@@ -37,9 +31,10 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.tokenizer = tokenizer = Tokenizer.from_str(vocabulary.definition)
+    """Made from a tokenizer's `prose_definition`, so that a worker never imports transformers."""
+
+    def __init__(self, definition: str) -> None:
+        self.tokenizer = tokenizer = Tokenizer.from_str(definition)
         tokenizer.encode_special_tokens = True  # A literal "[MASK]" stays text.
         numbers = tokenizer.get_vocab()
         size = max(numbers.values()) + 1
@@ -49,7 +44,7 @@ class Encoder:
             isinstance(tokenizer.model, WordPiece)
             and isinstance(tokenizer.normalizer, BertNormalizer)
             and isinstance(tokenizer.pre_tokenizer, BertPreTokenizer)
-            and all(len(added.content.split()) == 1 for added in tokenizer.get_added_tokens_decoder().values())
+            and all(UNBROKEN.fullmatch(added.content) for added in tokenizer.get_added_tokens_decoder().values())
         )
         if self.stops_at_spaces:
             prefix, ids = tokenizer.model.continuing_subword_prefix, list(numbers.values())
@@ -98,8 +93,6 @@ class Encoder:
         texts = [" " * after + paragraph for paragraph, after in zip(paragraphs, follows, strict=True)]
         batch = self.tokenizer.encode_batch(texts, add_special_tokens=False)
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in batch), self.id_type)
-        # A Unigram model holds the special tokens as pieces, and finds them in text whatever it is told.
-        ids[np.isin(ids, self.vocabulary.special_ids)] = self.vocabulary.unknown_id
         token_counts = np.fromiter(map(len, batch), np.int64)
         cu_characters = cumulative(np.fromiter(map(len, texts), np.int64))
         text_starts = np.repeat(cu_characters[:-1], token_counts)

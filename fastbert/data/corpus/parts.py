@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbert.data.corpus.encoder import Encoder, Vocabulary
+from fastbert.data.corpus.encoder import Encoder
 from fastbert.data.corpus.heldout import TextHash
 from fastbert.data.ragged import cumulative
 from fastbert.errors import InputError
@@ -68,19 +68,19 @@ def write_part(path: Path, part: Part, encoder: Encoder) -> None:
         )
 
 
-def write_parts(parts: Iterator[tuple[Path, Part]], vocabulary: Vocabulary, workers: int) -> None:
+def write_parts(parts: Iterator[tuple[Path, Part]], definition: str, workers: int) -> None:
     """Writes the parts on several processes, reading only a little ahead of them."""
     ahead = list(islice(parts, 2))
     if len(ahead) < 2:
         for path, part in ahead:
-            write_part(path, part, Encoder(vocabulary))
+            write_part(path, part, Encoder(definition))
         return
     own = threading.local()
 
     def hand_over(path: Path, part: Part) -> None:
         if not hasattr(own, "worker"):
             own.worker = _start_worker(processes)
-            _ask(own.worker, vocabulary)
+            _ask(own.worker, definition)
         _ask(own.worker, (path, part))
 
     pending: deque[Future] = deque()

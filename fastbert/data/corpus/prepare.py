@@ -21,7 +21,6 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from fastbert.data.corpus import parts
-from fastbert.data.corpus.encoder import Vocabulary
 from fastbert.data.corpus.prose import Prose, find_prose
 from fastbert.data.corpus.stored import MANIFEST, VERSION, WORK_FOLDER, Manifest
 from fastbert.data.corpus.writer import write_corpus
@@ -31,7 +30,7 @@ from fastbert.data.tokenizer import (
     is_cased,
     load_tokenizer,
     marks_segments,
-    plain_definition,
+    prose_definition,
     train_vocabulary,
     trained_tokenizer,
     warn_of_unknown,
@@ -192,16 +191,15 @@ class Preparation:
 
     def tokenize(self) -> list[FileGroup]:
         """Writes this rank's missing parts, and returns the groups of all ranks."""
-        tokenizer = self.tokenizer
-        vocabulary = Vocabulary(plain_definition(tokenizer), tuple(tokenizer.all_special_ids), tokenizer.unk_token_id)
-        tokenizer_hash = hashlib.sha256(vocabulary.definition.encode()).hexdigest()
+        definition = prose_definition(self.tokenizer)
+        tokenizer_hash = hashlib.sha256(definition.encode()).hexdigest()
         groups = [FileGroup(files, self.work_file(files, tokenizer_hash)) for files in group_files(self.files)]
         mine = groups[self.rank :: self.ranks]
         if any(group.part(0).exists() for group in mine):
             log.info("Picking up from an earlier run")
         unfinished = [] if self.is_finished() else [group for group in mine if not group.is_tokenized()]
         workers = self.settings.workers or cores_a_rank(len(groups))
-        parts.write_parts(self.missing_parts(unfinished), vocabulary, workers)
+        parts.write_parts(self.missing_parts(unfinished), definition, workers)
         return groups
 
     def missing_parts(self, groups: list[FileGroup]) -> Iterator[tuple[Path, parts.Part]]:

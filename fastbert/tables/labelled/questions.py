@@ -116,11 +116,12 @@ def question_examples(records: Sequence[Question], source: TaskSource, splitter:
     targets: list[tuple[int, int]] = []
 
     def sequences() -> Iterator[Segments]:
-        for number, question in enumerate(splitter.leading_ids([record.question for record in records])):
+        for number, question in enumerate(splitter.truncated_ids([record.question for record in records])):
             record = records[number]
-            if len(question) > longest:
+            ids, characters = passages[record.passage]
+            if len(question) > max(longest, splitter.room(2) - len(ids)):
                 source.note(f"questions cut short at {longest} tokens", record.where)
-            question, (ids, characters) = question[:longest], passages[record.passage]
+                question = splitter.truncated(question, longest)
             room, position = splitter.room(2) - len(question), specials + len(question)
             starts = window_starts(len(ids), room, source.options.stride)
             found = [_target(record, characters, start, room, position) for start in starts]
