@@ -20,7 +20,7 @@ from benchmarks.timing import DEVICE, ON_GPU, now
 from benchmarks.workloads import Workload
 from fastbert.data.sampling.stream import MaskedExamples
 from fastbert.errors import require
-from fastbert.runs.logs import Meter, encoder_flops
+from fastbert.train.meter import Meter, encoder_flops
 from fastbert.train.ranks import join_ranks
 
 # Relative errors. In bf16, transformers' own BERT-base is off by 0.003, 0.013 and, in its worst parameter, 0.033.

@@ -12,14 +12,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fastbert.errors import require
 from fastbert.files import user_path
-from fastbert.model.internals import known_to_be_unwrapped
-from fastbert.model.loading import quiet_transformers
-from fastbert.train.engine import Engine
 
 FORMAT_VERSION = 2
 MOMENTS = ("mean", "variance")
@@ -77,9 +74,13 @@ def _seal(stored: Mapping[str, Any]) -> int:
 
 
 def save_model(folder: Path, model: Any, tokenizer: Any) -> None:
-    with quiet_transformers(), known_to_be_unwrapped(model):
-        # Under today's names, even if the model was loaded from `gamma` and `beta`.
-        model.save_pretrained(folder, save_original_format=False)
+    """What `model.save_pretrained` writes. That has Accelerate import DeepSpeed, which takes seconds and prints."""
+    model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+    model.config.save_pretrained(folder)
+    weights = {
+        name: x.contiguous() for name, x in model.state_dict().items() if name not in model.all_tied_weights_keys
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer.save_pretrained(folder)
 
 
@@ -131,17 +132,3 @@ def require_same_labels(folder: Path, config: Any) -> None:
     reordered = stored != labels and sorted(stored) == sorted(labels)
     advice = shlex.join(["--no_label", "", "--label_names", *stored])
     require(len(stored) in (0, len(labels)) and not reordered, f"{folder} has other labels: to go on, add {advice}")
-
-
-def load(folder: Path, engine: Engine, weights: bool = True) -> None:
-    """Restore the optimizer's state, and the weights if asked. Every rank must call it."""
-    ranks, optimizer = engine.ranks, engine.optimizer
-    files = {"master": "model/model.safetensors"} if weights else {}
-    for kind, name in (files | {kind: f"{kind}.safetensors" for kind in MOMENTS}).items():
-        tensors = load_file(folder / name) if ranks.leader else {}
-        slots = [slot for unit in optimizer.units for slot in unit.slots]
-        odd = [slot.name for slot in slots if slot.name not in tensors or tensors[slot.name].shape != slot.shape]
-        odd = ranks.gather(odd)[0]
-        require(not odd, f"{folder} is of another model: its {odd[:1]} is missing or has another shape")
-        optimizer.distribute(kind, tensors)
-    optimizer.restore_counters(ranks.on_leader(lambda: read_state(folder)).counters)

@@ -19,7 +19,7 @@ from fastbert.errors import InputError, require
 from fastbert.files import WriteError, lock, remove, remove_drafts, set_aside, user_path, write_folder, write_json
 from fastbert.runs import best, checkpoint
 from fastbert.runs.record import LENGTH, Record, continuing_command
-from fastbert.train.settings import TrainSettings
+from fastbert.runs.settings import RunSettings
 
 Fill = Callable[[Path], None]
 NO_ROOM = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
@@ -33,7 +33,7 @@ def _size(size: float) -> str:
 class RunFolder:
     """Used by the leader alone. `claim` comes first, then `finished`, then `begin`."""
 
-    def __init__(self, settings: TrainSettings, contents: dict[str, Any], steps: int) -> None:
+    def __init__(self, settings: RunSettings, contents: dict[str, Any], steps: int) -> None:
         self.settings, self.steps, self.record = settings, steps, Record.of(settings, contents, steps)
         self.path = user_path(settings.output)
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastbert.errors import InputError, first_line, require
 from fastbert.runs import checkpoint
-from fastbert.train.settings import FIRST_VALUES, FREE_ON_RESUME, GUESSED, TrainSettings
+from fastbert.runs.settings import FIRST_VALUES, FREE_ON_RESUME, GUESSED, RunSettings
 
 FORMAT_VERSION = 1
 LENGTH = {"steps", "epochs"}
@@ -34,7 +34,7 @@ class Record:
     """Of the model's files and of results.json, once the run is finished."""
 
     @classmethod
-    def of(cls, settings: TrainSettings, contents: dict[str, Any], steps: int) -> "Record":
+    def of(cls, settings: RunSettings, contents: dict[str, Any], steps: int) -> "Record":
         return cls(as_stored(asdict(settings)), as_stored(contents), steps)
 
     @classmethod
@@ -83,7 +83,7 @@ def _word(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def continuing_command(settings: TrainSettings, model: Path, optimizer: Path | None, steps: int, launched: bool) -> str:
+def continuing_command(settings: RunSettings, model: Path, optimizer: Path | None, steps: int, launched: bool) -> str:
     """The command that trains `steps` more from `model`, into a folder beside the run's."""
     run = Path(settings.output).expanduser().resolve()
     names = (run.with_name(f"{run.name}-{number}") for number in range(2, 10**6))

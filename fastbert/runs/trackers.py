@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from fastbert.errors import first_line
 from fastbert.runs.record import as_stored
-from fastbert.train.settings import TrainSettings
+from fastbert.runs.settings import RunSettings
 
 PROJECT = "fastbert"
 # After SIGTERM the launcher allows 30.
@@ -115,7 +115,7 @@ class Tracker:
 
 
 def start_trackers(
-    folder: Path, settings: TrainSettings, finished: threading.Event, say: Callable[[str], None]
+    folder: Path, settings: RunSettings, finished: threading.Event, say: Callable[[str], None]
 ) -> list[Tracker]:
     if not settings.report_to:
         return []

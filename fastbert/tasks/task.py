@@ -1,7 +1,7 @@
 """A task is an objective and some examples. Together they are what the training loop and inference take."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -24,7 +24,7 @@ from fastbert.tasks.review import Review
 class Objective:
     """What a model is asked for: its head, its loss, how its outputs become answers, and how those are scored.
 
-    `outputs` and `loss_sums` may be captured in a CUDA graph. So they never wait for the device, know nothing of
+    `outputs` and `loss_sum` may be captured in a CUDA graph. So they never wait for the device, know nothing of
     the examples but the batch, and allow for its slack.
     """
 
@@ -35,6 +35,8 @@ class Objective:
     takes_stride: ClassVar[bool] = False
     pooled = False
     """There is one output for each example, in place of one for each row that the head reads."""
+    outputs: Callable[..., Tensor]
+    """From the model and a batch: in fp32, a row for each that the head reads, and then perhaps rows of slack."""
 
     def __init__(self, config: Any, splitter: Splitter) -> None:
         self.config, self.splitter = config, splitter
@@ -49,6 +51,11 @@ class Objective:
         """The classes that a record is an example of."""
         return ()
 
+    @staticmethod
+    def split_texts(record: Any) -> Sequence[str]:
+        """A text, or a query and what goes with it. Rows with the same text or query are held out together."""
+        return record.content
+
     @classmethod
     def heldout_rows(cls, records: Sequence[Any]) -> set[int]:
         labels = [set(map(label_key, cls.labels_of(record))) for record in records]
@@ -62,12 +69,19 @@ class Objective:
     def examples(self, records: Sequence[Any], source: TaskSource) -> Examples:
         raise NotImplementedError
 
-    def outputs(self, model: Any, batch: Batch) -> Tensor:
-        """In fp32, with a row for each that the head reads, and then perhaps rows of slack."""
+    @staticmethod
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
+        """Over the terms that `batch.counts` counts."""
         raise NotImplementedError
 
-    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
-        raise NotImplementedError
+    @classmethod
+    def loss_sums(cls, model: Any, batch: Batch) -> Tensor:
+        return cls.loss_sum(cls.outputs(model, batch), batch)[None]
+
+    @staticmethod
+    def as_trained(examples: Examples) -> Examples:
+        """Held-out examples, with their sequences grouped as the loss groups them."""
+        return examples
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         """One for each record, from the outputs of all the examples in order."""

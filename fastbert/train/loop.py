@@ -13,15 +13,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from fastbert.errors import InputError, require
 from fastbert.model.batch import Outputs
 from fastbert.runs import best, checkpoint, record
 from fastbert.runs.folder import RunFolder
-from fastbert.runs.logs import Meter, RunLog
+from fastbert.runs.logs import RunLog
 from fastbert.train.engine import started_engine
 from fastbert.train.feed import Share, ahead, all_outputs, make_share
 from fastbert.train.job import Job
+from fastbert.train.meter import Meter
 from fastbert.train.ranks import Ranks, named_failures
 from fastbert.train.settings import TrainSettings
 from fastbert.train.stopping import stop_request
@@ -73,7 +75,7 @@ class Loop:
         starting = started_engine(job.model, job.training.loss_sums, settings, ranks, load, job.steps, tuning)
         self.engine = cleanup.enter_context(starting)
         if folder_to_load := resumed or inherited:
-            checkpoint.load(folder_to_load, self.engine, weights=bool(resumed))
+            self._restore(folder_to_load, weights=bool(resumed))
         self._check_metric()
         self._announce()
         self.request = cleanup.enter_context(stop_request(ranks.launched))
@@ -88,6 +90,22 @@ class Loop:
         self.stopping = self.out_of_patience = False
         self.stuck = False
         """Whether the latest steps were skipped, for a reason that a lower loss scale cannot cure."""
+
+    def _load(self, kind: str, path: Path) -> None:
+        """Sets the master weights, or one of their moments."""
+        tensors = load_file(path) if self.ranks.leader else {}
+        slots = [slot for unit in self.engine.optimizer.units for slot in unit.slots]
+        odd = [slot.name for slot in slots if slot.name not in tensors or tensors[slot.name].shape != slot.shape]
+        odd = self.ranks.gather(odd)[0]
+        require(not odd, f"{path} is of another model: its {odd[:1]} is missing or has another shape")
+        self.engine.optimizer.distribute(kind, tensors)
+
+    def _restore(self, folder: Path, weights: bool) -> None:
+        if weights:
+            self._load("master", folder / "model/model.safetensors")
+        for kind in checkpoint.MOMENTS:
+            self._load(kind, folder / f"{kind}.safetensors")
+        self.engine.optimizer.restore_counters(self.ranks.on_leader(lambda: checkpoint.read_state(folder)).counters)
 
     def _check_metric(self) -> None:
         """Before any training. The scores' names depend on the labels, so it scores outputs of zero."""

@@ -11,8 +11,8 @@ from transformers import AutoModel, AutoTokenizer
 from fastbert.cli import main
 from fastbert.runs import checkpoint
 from fastbert.train.settings import TrainSettings
+from tests.runs.test_resume import as_released, contents, edit
 from tests.train.conftest import assert_same_run, logged, saved_steps, weights
-from tests.train.test_resume import as_released, contents, edit
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 # A rate that stays at 1e-3.

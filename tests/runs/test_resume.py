@@ -12,9 +12,9 @@ import torch
 
 from fastbert.cli import main
 from fastbert.files import lock
-from fastbert.runs import checkpoint
+from fastbert.runs import checkpoint, settings
 from fastbert.settings import FinetuneSettings, PretrainSettings
-from fastbert.train import optimizer, settings
+from fastbert.train import optimizer
 from fastbert.train.engine import Engine
 from tests.train.conftest import assert_same_run, logged, saved_steps, weights
 
@@ -206,7 +206,7 @@ def test_a_setting_that_run_json_lacks_has_the_value_that_the_run_had(command, u
 def test_every_setting_says_what_it_was_before_it_existed(kind):
     names = {field.name for field in dataclasses.fields(kind)}
     unlisted = names - settings.FREE_ON_RESUME - settings.ALWAYS_RECORDED - settings.FIRST_VALUES.keys()
-    assert not unlisted, "add them to FIRST_VALUES or FREE_ON_RESUME in train/settings.py"
+    assert not unlisted, "add them to FIRST_VALUES or FREE_ON_RESUME in runs/settings.py"
 
 
 @pytest.mark.parametrize(

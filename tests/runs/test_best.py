@@ -75,8 +75,8 @@ def test_an_unknown_metric_is_refused_before_training(finetune, refusal, tmp_pat
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_on_noisy_labels_the_best_outlasts_the_last(shared_data, hub, tmp_path):
-    train, dev = (shared_data.parent / f"cases/tasks/noisy_{part}.csv" for part in ("train", "dev"))
+def test_on_noisy_labels_the_best_outlasts_the_last(cases, hub, tmp_path):
+    train, dev = (cases / f"tasks/noisy_{part}.csv" for part in ("train", "dev"))
     flags = {"task": "classify", "model": "google/bert_uncased_L-2_H-128_A-2", "epochs": 10, "batch_size": 16}
     last = fastbert.finetune(train=train, dev=dev, output=tmp_path, lr=1e-3, **flags)
     assert last["accuracy"] < fastbert.evaluate(model=tmp_path / "best", data=dev)["accuracy"] == 1
