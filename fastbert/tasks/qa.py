@@ -33,6 +33,11 @@ class QA(Objective):
     usual_seq_len = 384
     read = staticmethod(read_questions)
 
+    @staticmethod
+    def split_texts(record: Question) -> Sequence[str]:
+        """Whole passages, since one question gives away the answers of others."""
+        return [record.passage]
+
     @classmethod
     def heldout_rows(cls, records: Sequence[Question]) -> set[int]:
         """Whole passages, since one question gives away the answers of others."""
@@ -41,12 +46,13 @@ class QA(Objective):
     def examples(self, records: Sequence[Question], source: TaskSource) -> Examples:
         return question_examples(records, source, self.splitter)
 
-    def outputs(self, model: Any, batch: Batch) -> Tensor:
+    @staticmethod
+    def outputs(model: Any, batch: Batch) -> Tensor:
         return span_logits(model, encode(model.base_model, batch.tokens)).float()
 
-    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
-        logits = _by_sequence(self.outputs(model, batch), batch)
-        return class_loss_sum(logits.mT.flatten(0, 1), batch.targets.flatten())[None] / 2
+    @staticmethod
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
+        return class_loss_sum(_by_sequence(outputs, batch).mT.flatten(0, 1), batch.targets.flatten()) / 2
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         options = examples.source.options

@@ -35,6 +35,10 @@ class Tag(Objective):
     def labels_of(record: Sentence) -> Sequence[str]:
         return record.tags
 
+    @staticmethod
+    def split_texts(record: Sentence) -> Sequence[str]:
+        return [" ".join(record.words)]
+
     @classmethod
     def head_settings(cls, records: Sequence[Sentence], source: TaskSource) -> dict[str, Any]:
         return named_labels(class_names([tag for record in records for tag in record.tags], source))
@@ -47,11 +51,13 @@ class Tag(Objective):
             examples.token_labels[examples.is_read] = class_numbers(tags, self.label_names, source)
         return examples
 
-    def outputs(self, model: Any, batch: Batch) -> Tensor:
+    @staticmethod
+    def outputs(model: Any, batch: Batch) -> Tensor:
         return token_logits(model, encode(model.base_model, batch.tokens, batch.rows)).float()
 
-    def loss_sums(self, model: Any, batch: Batch) -> Tensor:
-        return class_loss_sum(self.outputs(model, batch), batch.token_labels)[None]
+    @staticmethod
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
+        return class_loss_sum(outputs, batch.token_labels)
 
     def _tags(self, examples: Examples, outputs: Tensor) -> list[list[str]]:
         names = self.label_names
