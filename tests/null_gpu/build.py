@@ -1,4 +1,4 @@
-"""Builds the library for the torch and Triton of this Python, once, in the user's cache folder."""
+"""Builds the device for the torch and Triton of this Python, and the PTX executor, once, in the user's cache folder."""
 
 import hashlib
 import importlib.util
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -18,7 +19,7 @@ HARMLESS = re.compile(
     r"""
       __cuda(Register|Unregister|GetKernel|InitModule).*
     | cuda(StreamDestroy|Graph(Exec)?Destroy|FuncSetAttribute|Profiler.*|UserObject.*|GraphRetainUserObject)
-    | cu(Init|CtxSetCurrent|Ctx[GS]etLimit|DevicePrimaryCtxRetain|FuncSet.*|ModuleUnload|TensorMapEncode.*|Logs.*)
+    | cu(Init|CtxSetCurrent|Ctx[GS]etLimit|DevicePrimaryCtxRetain|FuncSet.*|ModuleUnload|Logs.*)
     | cublas(Lt.*|Destroy_v2|[GS]et(MathMode|PointerMode_v2|Workspace_v2|SmCountTarget))
     | nccl(Group(Start|End)|Comm(Abort|Destroy|Finalize|Register|Deregister))
     """,
@@ -89,18 +90,10 @@ def compile_library(folder: Path, includes: list[Path], symbols: set[str]) -> No
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
 
 
-def built() -> Path:
-    """The folder that holds libcuda.so.1."""
-    torch, triton = package_folder("torch"), package_folder("triton")
-    if not torch or not (torch / "lib/libtorch_cuda.so").exists():
-        raise BuildError(f"{sys.executable} has no CUDA build of torch: activate an environment that has one")
-    libraries = sorted(torch.glob("lib/*.so"))
-    launchers = sorted(triton.glob("backends/nvidia/driver.*")) if triton else []
-    includes = include_folders(triton)
-
-    sources = [HERE / "build.py", *sorted(HERE.glob("library/*.[ch]"))]
-    installed = [(path, path.stat().st_mtime_ns) for path in libraries + launchers + includes]
-    key = hashlib.sha256(repr((installed, [source.read_bytes() for source in sources])).encode()).hexdigest()[:16]
+def cached(inputs: object, sources: str, make: Callable[[Path], object]) -> Path:
+    """The folder that `make` filled from these inputs, and from the sources that match this pattern."""
+    texts = [source.read_bytes() for source in [HERE / "build.py", *sorted(HERE.glob(sources))]]
+    key = hashlib.sha256(repr((inputs, texts)).encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "null-gpu"
     if re.search(r"[ :]", str(cache)):
         raise BuildError(f"LD_PRELOAD cannot take the space or colon in {cache}: set XDG_CACHE_HOME")
@@ -112,7 +105,7 @@ def built() -> Path:
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         draft = Path(scratch, key)
         draft.mkdir()
-        compile_library(draft, includes, wanted_symbols(libraries, launchers))
+        make(draft)
         try:
             draft.rename(folder)
         except OSError:
@@ -120,3 +113,26 @@ def built() -> Path:
             if not folder.exists():
                 raise
     return folder
+
+
+def device() -> Path:
+    """The folder that holds libcuda.so.1."""
+    torch, triton = package_folder("torch"), package_folder("triton")
+    if not torch or not (torch / "lib/libtorch_cuda.so").exists():
+        raise BuildError(f"{sys.executable} has no CUDA build of torch: activate an environment that has one")
+    libraries = sorted(torch.glob("lib/*.so"))
+    launchers = sorted(triton.glob("backends/nvidia/driver.*")) if triton else []
+    includes = include_folders(triton)
+    installed = [(path, path.stat().st_mtime_ns) for path in libraries + launchers + includes]
+    return cached(
+        installed, "library/*", lambda folder: compile_library(folder, includes, wanted_symbols(libraries, launchers))
+    )
+
+
+def executor() -> Path:
+    """The library that executes PTX, for this processor. It rounds each operation as the PTX says, and fuses none."""
+    flags = ["-std=c++20", "-O3", "-march=native", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"]
+    flags += ["-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition", "-shared", "-fPIC", "-pthread"]
+    command = ["g++", *flags, *sorted(HERE.glob("executor/*.cc")), "-o"]
+    inputs = tool_output("gcc", "-march=native", "-Q", "--help=target"), (HERE / "library/tensor_map.h").read_bytes()
+    return cached(inputs, "executor/*", lambda folder: tool_output(*command, folder / "executor.so")) / "executor.so"

@@ -39,12 +39,18 @@ def parse() -> argparse.Namespace:
     results.add_argument("--zeros", action="store_true", help="read zeros, not rubbish, from the device (one rank)")
     parser.add_argument("--races", action="store_true", help="stop at a race between streams")
     parser.add_argument("--no-compile", action="store_true", help="save the time of compiling Triton's kernels")
+    values = parser.add_argument_group("Triton's kernels under --values")
+    values.add_argument("--seed", type=int, default=1, help="shuffles blocks and warps; 0 keeps their order")
+    values.add_argument("--rough", action="store_true", help="err as approximate instructions and tensor cores may")
+    values.add_argument("--counts", type=os.path.abspath, metavar="FILE", help="append each kernel's counts as JSON")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="[--] COMMAND...")
     options = parser.parse_args()
     if options.command[:1] == ["--"]:
         del options.command[0]
     if not options.command:
         parser.error("give a command to run")
+    if options.values and options.no_compile:
+        parser.error("--values executes the compiled kernels: drop --no-compile")
     if not 1 <= options.count <= 16:
         parser.error("--count must be from 1 to 16")
     if options.memory is not None and not 0 < options.memory <= 4096:
@@ -53,7 +59,7 @@ def parse() -> argparse.Namespace:
 
 
 def environment(options: argparse.Namespace) -> dict[str, str]:
-    card, folder = CARDS[options.card], build.built()
+    card, folder = CARDS[options.card], build.device()
     settings = {
         "NULLGPU_CAPABILITY": card.capability,
         "NULLGPU_MEMORY_MIB": round((options.memory or card.memory_gib) * 1024),
@@ -68,6 +74,8 @@ def environment(options: argparse.Namespace) -> dict[str, str]:
         "TRITON_LIBCUDA_PATH": folder,
     }
     if options.values:
+        settings |= {"NULLGPU_EXECUTOR": build.executor(), "NULLGPU_COUNTS": options.counts or ""}
+        settings |= {"NULLGPU_SEED": options.seed, "NULLGPU_ROUGH": int(options.rough)}
         # Inductor's kernels are launched in ways of its own, and would have no values.
         settings["TORCHDYNAMO_DISABLE"] = 1
     for variable, first in ("LD_PRELOAD", folder / "libcuda.so.1"), ("PYTHONPATH", build.HERE / "python"):

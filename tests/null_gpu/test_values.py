@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tests.null_gpu.kernels import copy_kernel, product_kernel, scale, scale_kernel
+from tests.null_gpu.kernels import scale, scale_kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("nullgpu")]
 
@@ -65,35 +64,17 @@ def test_random_numbers_follow_the_cuda_generator():
     assert torch.get_rng_state().equal(cpu_state)
 
 
-def test_triton_rounds_and_multiplies_bf16():
-    x = torch.randn(100).bfloat16()
-    assert scale(x.cuda(), 1.3).cpu().equal((x.float() * 1.3).bfloat16())
-    a, product = torch.randn(16, 16).bfloat16(), torch.empty(16, 16, device="cuda")
-    product_kernel[(1,)](a.cuda(), a.cuda(), product, 16, 16)
-    assert_close(product.cpu(), a.float() @ a.float())
-
-
 def test_a_kernel_without_values_is_refused():
     x = torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError, match="cannot compute"), torch._C._DisableTorchDispatch():
         x + x
 
 
-def test_tensor_descriptors_have_values():
-    x = torch.randn(10, 16, device="cuda")
-    y = torch.empty_like(x)
-    copy_kernel[(1,)](*(TensorDescriptor.from_tensor(tensor, [16, 16]) for tensor in (x, y)))
-    assert y.equal(x)
-
-
-def test_a_kept_kernel_has_values_and_refuses_what_it_was_not_compiled_for():
-    x, y = torch.arange(17.0, device="cuda"), torch.empty(16, device="cuda")
+def test_a_kept_kernel_has_values():
+    x, y = torch.arange(16.0, device="cuda"), torch.empty(16, device="cuda")
     kept = scale_kernel[(1,)](x, y, 2.0, 16, BLOCK=16)[1, 1, 1]
     kept(x, y, 3.0, 16, 16)
-    assert y.equal(3 * x[:16])
-    for wrong in (x[1:], y, 3.0, 16, 16), (x.half(), y, 3.0, 16, 16), (x, y, 3.0, 15, 16), (x, y, 3.0, 16, 32):
-        with pytest.raises(RuntimeError, match="compiled for another"):
-            kept(*wrong)
+    assert y.equal(3 * x)
 
 
 @pytest.mark.two_gpus

@@ -45,7 +45,7 @@ def hook():
     wanted = {"backends": True, "values": values, "graphs": values, "races": races}
     sys.meta_path.insert(0, AfterImport("torch", [module for module in wanted if wanted[module]]))
     if values or races or not compiles:
-        sys.meta_path.insert(0, AfterImport("triton", ["kernels"]))
+        sys.meta_path.insert(0, AfterImport("triton", ["kernels", *["compiled"] * values]))
 
 
 # A child may have been given our PYTHONPATH without the library.
