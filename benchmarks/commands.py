@@ -181,7 +181,7 @@ def registers_part(capability: int) -> Part:
 
 
 def register_rows(capability: int) -> Iterator[Row]:
-    from tests.kernels.compiling import compile_for
+    from benchmarks.compiling import compile_for
 
     columns = {"name": "kernel", "candidate": "candidate", "warps": "warps", "registers": "registers"}
     columns |= {"spilled": "spilled_bytes", "shared": "shared_bytes", "blocks": "blocks_a_multiprocessor"}

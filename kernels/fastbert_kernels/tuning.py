@@ -6,7 +6,7 @@ Only `fastbert tune` measures. This module reads what it kept.
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import _lru_cache_wrapper, cache, lru_cache
 from pathlib import Path
@@ -30,6 +30,10 @@ class Card(NamedTuple):
     name: str
     capability: int
     multiprocessors: int
+
+
+NO_CARD = Card("no card", 90, 132)
+"""In Triton's interpreter and on meta tensors, the candidates are an H100's."""
 
 
 class Problem(NamedTuple):
@@ -87,7 +91,7 @@ class Backward(NamedTuple):
     """Attention's backward: a program for each sequence and head, which takes all its keys a block at a time.
 
     Given `queries` and `keys`, sequences of more than one block go to two other kernels with those tiles instead.
-    With no `whole` all sequences do: it holds the most, and wide heads leave it too few registers on most cards.
+    With no `whole` all sequences do: it holds the most, and wide heads or fp32 leave it too few registers on most cards.
     """
 
     whole: Tile | None
@@ -100,14 +104,16 @@ class Backward(NamedTuple):
 
 
 Candidate = Tile | Cublas | Fused | Backward
+Offer = tuple[Candidate, Container[int]]
 
 # Each candidate stands with the compute capabilities that it is offered on, chosen for its registers.
 # Those for ANY card fit the 99 KB of shared memory of consumer cards. A card's first is its default.
 # A cap of 255 is no cap: left to itself, ptxas may spill to stay within 128 registers.
-ANY = ()
+ANY = range(1000)
+BUT_HOPPER = frozenset(ANY) - {90}
 # Triton 3.9 needs a few more registers for attention's forward than these caps leave.
 CAPS_FIT = not HAS_TRITON or TorchVersion(triton.__version__) < "3.9"
-GELU: dict[int, list[tuple[Candidate, tuple[int, ...]]]] = {
+GELU: dict[int, list[Offer]] = {
     # By bytes an element.
     2: [
         (Cublas(Tile(8, 256, 4)), ANY),
@@ -120,25 +126,23 @@ GELU: dict[int, list[tuple[Candidate, tuple[int, ...]]]] = {
     4: [(Cublas(Tile(8, 256, 4)), ANY), (Fused(Tile(64, 64, 8, 2, 128), 16, 2), ANY)],
 }
 # By bytes an element and padded head size. No forward tile has fewer queries than a backward tile.
-ATTENTION_FORWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]]] = {
+ATTENTION_FORWARD: dict[tuple[int, int], list[Offer]] = {
     (2, 64): [
         *[(Tile(64, 64, 4, 2, 128), (90,)), (Tile(128, 64, 8, 3, 128), (90,))] * CAPS_FIT,
         (Tile(64, 64, 4, 3), ANY),
         (Tile(128, 64, 4, 2, 255), (80, 89)),
     ],
     (2, 128): [(Tile(64, 64, 4, 2), (80, 89, 90, 100)), (Tile(64, 32, 4, 2), ANY)],
-    (4, 64): [(Tile(32, 32, 8, 2), ANY)],
+    (4, 64): [(Tile(32, 32, 2, 1, 255), ANY)],
     (4, 128): [(Tile(16, 32, 8, 1, 255), ANY)],
 }
-ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]]] = {
+ATTENTION_BACKWARD: dict[tuple[int, int], list[Offer]] = {
     (2, 64): [
-        *(
-            (Backward(Tile(32, 128, 8, 3), queries, keys), (90,))
-            for queries in (Tile(64, 64, 4, 3, 168), Tile(64, 32, 4, 3, 128))
-            for keys in (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3, 168))
-        ),
+        (Backward(Tile(32, 128, 8, 3), Tile(64, 64, 4, 3, 168), Tile(64, 64, 4, 3)), (90,)),
+        (Backward(Tile(32, 128, 8, 3), Tile(64, 32, 4, 3, 128), Tile(64, 64, 4, 3)), (90,)),
         (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 90, 100)),
-        (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)), ANY),
+        # ptxas serializes the wgmma of this tile of keys.
+        (Backward(Tile(16, 128, 8, 3, 255), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)), BUT_HOPPER),
         (Backward(Tile(32, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)), (80, 90)),
         (Backward(Tile(32, 128, 8, 3, 255)), (90,)),
     ],
@@ -146,7 +150,7 @@ ATTENTION_BACKWARD: dict[tuple[int, int], list[tuple[Candidate, tuple[int, ...]]
         (Backward(Tile(32, 64, 8, 2), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2, 255)), (90,)),
         (Backward(None, Tile(64, 32, 4, 2), Tile(16, 64, 4, 2, 255)), ANY),
     ],
-    (4, 64): [(Backward(Tile(16, 32, 8, 1, 255), Tile(32, 32, 8), Tile(16, 32, 8, 1, 255)), ANY)],
+    (4, 64): [(Backward(None, Tile(32, 32, 4, 1, 255), Tile(16, 32, 4, 1, 255)), ANY)],
     (4, 128): [(Backward(None, Tile(16, 32, 8, 2, 255), Tile(16, 32, 8, 1, 255)), ANY)],
 }
 
@@ -157,9 +161,8 @@ _remembered: dict[Card, dict[str, Any]] = {}
 
 @cache
 def card(device: torch.device) -> Card:
-    """Without one, in Triton's interpreter or on meta tensors, the candidates are an H100's."""
     if device.type != "cuda":
-        return Card(device.type, 90, 132)
+        return NO_CARD
     found = torch.cuda.get_device_properties(device)
     return Card(found.name, 0 if torch.version.hip else found.major * 10 + found.minor, found.multi_processor_count)
 
@@ -178,7 +181,7 @@ def matmul_order() -> str:
 def offered(problem: Problem, device: torch.device) -> dict[str, Any]:
     """The candidates by name, the default first."""
     size, capability = problem.dtype.itemsize, card(device).capability
-    table: list[tuple[Candidate, tuple[int, ...]]]
+    table: list[Offer]
     if problem.op.startswith("gelu"):
         # A descriptor's rows start on multiples of 16 bytes.
         aligned = not any(length * size % 16 for length in problem.shape)
@@ -191,7 +194,7 @@ def offered(problem: Problem, device: torch.device) -> dict[str, Any]:
     else:
         tables = ATTENTION_FORWARD if problem.op == "attention forward" else ATTENTION_BACKWARD
         table = tables[size, 64 if problem.shape[0] <= 64 else 128]
-    return {str(candidate): candidate for candidate, cards in table if cards == ANY or capability in cards}
+    return {str(candidate): candidate for candidate, cards in table if capability in cards}
 
 
 def per_choice(function: Callable[..., Plan]) -> "_lru_cache_wrapper[Plan]":

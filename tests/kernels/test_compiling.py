@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import fastbert_kernels
+from benchmarks.compiling import SHARED_MEMORY, compile_for
 from fastbert_kernels import tuning
-from tests.kernels.compiling import SHARED_MEMORY, compile_for
 
 # Each takes minutes with nothing in Triton's cache, so they run on request: COMPILE_FOR="80 89 90 100 120".
 CAPABILITIES = [int(capability) for capability in os.environ.get("COMPILE_FOR", "").split()]
@@ -18,6 +18,7 @@ CAPABILITIES = [int(capability) for capability in os.environ.get("COMPILE_FOR", 
 def assert_fit(reports, capability):
     assert [report for report in reports if report["shared"] > SHARED_MEMORY[capability]] == []
     assert [report for report in reports if report["candidate"] and report["spilled"]] == []
+    assert [report for report in reports if report["serialized"]] == []
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

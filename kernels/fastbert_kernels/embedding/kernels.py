@@ -6,16 +6,16 @@ looked up by every second token is no long chain of work for one program.
 """
 
 from fastbert_kernels.language import tl, triton
-from fastbert_kernels.layer_norm.kernels import drop, load_rows, normalize, store_rows
+from fastbert_kernels.layer_norm.kernels import drop, load_rows, normalize, row_columns, store_rows
 
 
 @triton.jit
-def _look_up(Table, Ids, Keys, rows, live, size, first_key, frozen, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def _look_up(Table, Ids, Keys, rows, live, size, first_key, frozen, columns, WIDTH: tl.constexpr):
     """An id out of range gives NaN: raising would mean waiting for the GPU."""
     ids = tl.load(Ids + rows, mask=live, other=0)
     valid = (ids >= 0) & (ids < size)
     tl.store(Keys + rows, tl.where(valid & (ids != frozen), first_key + ids, -1), mask=live)
-    return tl.where(valid[:, None], load_rows(Table, ids, live & valid, WIDTH, COLUMNS), float("nan"))
+    return tl.where(valid[:, None], load_rows(Table, ids, live & valid, columns, WIDTH), float("nan"))
 
 
 @triton.jit(do_not_specialize=["count", "words", "positions", "types", "padding_id", "padding_position", "threshold"])
@@ -25,13 +25,13 @@ def embedding_forward_kernel(
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = rows < count
-    x = _look_up(Words, WordIds, Keys, rows, live, words, 0, padding_id, WIDTH, COLUMNS)
+    live, columns = rows < count, row_columns(Out, COLUMNS)
+    x = _look_up(Words, WordIds, Keys, rows, live, words, 0, padding_id, columns, WIDTH)
     if TypeIds is not None:
-        x += _look_up(Types, TypeIds, Keys + count + count, rows, live, types, words + positions, -1, WIDTH, COLUMNS)
-    x += _look_up(Positions, PositionIds, Keys + count, rows, live, positions, words, padding_position, WIDTH, COLUMNS)
-    out = normalize(x, rows, live, Weight, Bias, Normalized, InverseStd, eps, WIDTH)
-    store_rows(Out, rows, live, drop(out, rows, Seed, threshold, keep_scale), WIDTH)
+        x += _look_up(Types, TypeIds, Keys + count + count, rows, live, types, words + positions, -1, columns, WIDTH)
+    x += _look_up(Positions, PositionIds, Keys + count, rows, live, positions, words, padding_position, columns, WIDTH)
+    out = normalize(x, rows, live, columns, Weight, Bias, Normalized, InverseStd, eps, WIDTH)
+    store_rows(Out, rows, live, columns, drop(out, rows, Seed, threshold, keep_scale), WIDTH)
 
 
 @triton.jit

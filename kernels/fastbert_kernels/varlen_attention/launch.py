@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from fastbert_kernels import dropout
 from fastbert_kernels.backend import ceil_div, dot_precision, launch
 from fastbert_kernels.sequences import Sequences
-from fastbert_kernels.tuning import Tile, chosen, per_choice
+from fastbert_kernels.tuning import Tile, card, chosen, per_choice
 from fastbert_kernels.varlen_attention.backward_kernels import (
     attention_key_gradient_kernel,
     attention_query_gradient_kernel,
@@ -60,6 +60,10 @@ def _plan(
     problem = (dtype, (dim, isinstance(k_longest, int) and k_longest > MOST_KEYS), sequences * heads, device)
     forward_tile = chosen("attention forward", *problem)
     whole_tile, query_tile, key_tile = chosen("attention backward", *problem)
+    if precision == "ieee" and dim <= 64 and not torch.version.hip:
+        # Triton's plain fp32 product reads a transposed tile from one bank of shared memory. Three TF32 products are
+        # as exact, and PyTorch's fused attention takes them too. Wider heads leave them too few registers.
+        precision = "tf32x3"
     width = heads * dim
     constants = {"Q_STRIDE": q_parts * width, "K_STRIDE": k_parts * width, "HEADS": heads, "DIM": dim}
 
@@ -86,6 +90,9 @@ def _plan(
         ceil_div(k_longest, MOST_KEYS) * (MOST_KEYS // 32),
         (tokens // PADDING.value + sequences) * PADDING.value,
     )
+    # See `load_tile_again`. In fp32, and on Hopper with wider heads, a second load would only add traffic.
+    reloads = dtype.itemsize == 2 and (card(device).capability != 90 or dim <= 32)
+    whole_options = options(whole_tile or key_tile, WHOLE=True, IDLE=not whole_tile, RELOAD=reloads)
     return Plan(
         out_shape=(tokens, width) if flat else (tokens, heads, dim),
         log_sums_shape=(heads, rows),
@@ -98,7 +105,7 @@ def _plan(
         mask=mask if threshold else None,
         # These two count the slack rows as one more sequence, which they clear.
         forward=Launch(grid(sequences + 1, q_longest, forward_tile.rows), options(forward_tile)),
-        whole=Launch(grid(sequences + 1, 1, 1), options(whole_tile or key_tile, WHOLE=True, IDLE=not whole_tile)),
+        whole=Launch(grid(sequences + 1, 1, 1), whole_options),
         long=long,
     )
 

@@ -1,8 +1,10 @@
-"""Compiles kernels for a GPU that is not there: `python -m tests.kernels.compiling CAPABILITY WORKLOAD`.
+"""Compiles kernels for a GPU that is not there: `python -m benchmarks.compiling CAPABILITY WORKLOAD`.
 
 It prints a JSON report for each compiled kernel. It needs a process of its own, with the interpreter off.
 """
 
+import contextlib
+import io
 import json
 import os
 import random
@@ -169,8 +171,8 @@ def compile_for(capability, workload="bert_shapes"):
     """A report for each compiled kernel. `blocks` is how many fit a multiprocessor."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"FASTBERT_BACKEND": "triton", "FASTBERT_MATMUL": "auto"}
-    command = [sys.executable, "-m", "tests.kernels.compiling", str(capability), workload]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    command = [sys.executable, "-m", "benchmarks.compiling", str(capability), workload]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return [json.loads(line) for line in done.stdout.splitlines()]
 
@@ -180,6 +182,8 @@ def main(capability, workload):
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     triton.runtime.driver.set_active(driver)
     compiled, run = {}, JITFunction.run
+    # Triton's cache does not keep what ptxas said.
+    triton.knobs.compilation.always_compile = triton.knobs.nvidia.dump_ptxas_log = workload is not random_shapes
 
     def compile_only(self, *args, warmup, **options):
         report = {key: value for key, value in options.items() if key.isupper()}
@@ -187,10 +191,13 @@ def main(capability, workload):
             gelus = self.__name__.startswith("gelu")
             tile = tuning.Tile(*(options.get(key) for key in ("QUERIES", "KEYS", "num_warps", "num_stages", "maxnreg")))
             report["candidate"] = CANDIDATE[0] if gelus else str(tile) if tile.columns else ""
-        compiled.setdefault(run(self, *args, warmup=True, **options), report)
+        with contextlib.redirect_stdout(io.StringIO()) as ptxas_log:
+            kernel = run(self, *args, warmup=True, **options)
+        # ptxas has made each wgmma wait for the one before it.
+        compiled.setdefault(kernel, report | {"serialized": "C7515" in ptxas_log.getvalue()})
 
     card = tuning.Card("absent", capability, 132)
-    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tuning, "card", lambda _: card):
+    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tuning, "NO_CARD", card):
         workload()
     for kernel, report in compiled.items():
         facts = {} if workload is random_shapes else describe(kernel, capability)
