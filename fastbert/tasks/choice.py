@@ -34,12 +34,12 @@ class Choice(Objective):
         return examples
 
     @staticmethod
-    def loss_sums(model: Any, batch: Batch) -> Tensor:
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
         # Each example gets a row of all the batch's logits, with the other examples' ruled out.
-        logits, starts, ends = logits_by_sequence(model, batch).T, batch.cu_choices[:-1], batch.cu_choices[1:]
+        logits, starts, ends = outputs.T, batch.cu_choices[:-1], batch.cu_choices[1:]
         numbers = torch.arange(logits.shape[1], device=logits.device)
         own = logits.where((starts[:, None] <= numbers) & (numbers < ends[:, None]), torch.finfo(logits.dtype).min)
-        return class_loss_sum(own, (starts + batch.targets).where(batch.targets != IGNORED, IGNORED))[None]
+        return class_loss_sum(own, (starts + batch.targets).where(batch.targets != IGNORED, IGNORED))
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         for record, logits in zip(examples.records, outputs[:, 0].split(examples.read_counts.tolist()), strict=True):

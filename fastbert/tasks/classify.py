@@ -1,6 +1,7 @@
 """A class for a text or a pair, read from its first token. A long text may be read in windows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,7 @@ def _pooled(logits: Tensor, cu_windows: Tensor) -> Tensor:
     return (highest + (sums.where(counts > 0, 1) / counts.clamp(min=1)).log())[:-1]
 
 
-def example_logits(model: Any, batch: Batch) -> Tensor:
-    logits = logits_by_sequence(model, batch)
+def example_logits(logits: Tensor, batch: Batch) -> Tensor:
     return logits if batch.cu_choices is None else _pooled(logits, batch.cu_choices)
 
 
@@ -99,10 +99,16 @@ class Classify(Objective):
         return len(targets) / np.count_nonzero(counts) / np.maximum(counts, 1)
 
     @staticmethod
-    def loss_sums(model: Any, batch: Batch) -> Tensor:
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
         # Weighted targets are rows, which cross-entropy takes as it would probabilities. Slack is negative.
         targets = batch.targets if batch.targets.ndim == 1 else batch.targets.clamp(min=0)
-        return class_loss_sum(example_logits(model, batch), targets)[None]
+        return class_loss_sum(example_logits(outputs, batch), targets)
+
+    @staticmethod
+    def as_trained(examples: Examples) -> Examples:
+        if not len(examples.windows):
+            return examples
+        return replace(examples, choices=np.bincount(examples.windows), targets=examples.record_targets)
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         names = self.label_names

@@ -40,8 +40,8 @@ class Multilabel(Classify):
         return positive_weights(targets)
 
     @staticmethod
-    def loss_sums(model: Any, batch: Batch) -> Tensor:
-        return logistic_loss_sum(example_logits(model, batch), batch.targets)[None]
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
+        return logistic_loss_sum(example_logits(outputs, batch), batch.targets)
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         names, logits = self.label_names, by_record(examples, outputs)

@@ -42,10 +42,10 @@ class Regress(Objective):
         return examples
 
     @staticmethod
-    def loss_sums(model: Any, batch: Batch) -> Tensor:
-        errors = logits_by_sequence(model, batch)[:, 0] - batch.targets
+    def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
+        errors = outputs[:, 0] - batch.targets
         # Any number can be a target, so slack is known by its empty sequence.
-        return errors.where(batch.cu_seqlens.diff() > 0, 0).square().sum()[None]
+        return errors.where(batch.cu_seqlens.diff() > 0, 0).square().sum()
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         return ({"score": score} for score in outputs[:, 0].tolist())

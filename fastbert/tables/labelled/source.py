@@ -64,11 +64,12 @@ class TaskSource(Source):
         super().report()
         warn_of_unknown(self.unknown_tokens, self.tokens, self.name)
 
-    def text(self, value: Any, where: str) -> str:
-        """A cell's text or label."""
+    def text(self, value: Any, where: str, spaces: bool = False) -> str:
+        """A cell's text or label. With `spaces`, it keeps those around it, which are tokens to BPE."""
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
         if isinstance(value, list | dict | bytes):
             raise InputError(f"{self.name}, {where}: found a {type(value).__name__} in place of one text or label")
         # JSON can spell half of a surrogate pair, which is no character.
-        return str(value).encode(errors="ignore").decode().strip()
+        text = str(value).encode(errors="ignore").decode()
+        return text if spaces and not text.isspace() else text.strip()

@@ -38,6 +38,8 @@ class Sentence(NamedTuple):
     """Holds the words in order."""
     spans: list[Span] | None = None
     """The right entities, where the data gives them by their characters."""
+    raw: bool = False
+    """The data gave the text, and the words were found in it."""
 
     @property
     def content(self) -> tuple[str, ...]:
@@ -72,7 +74,7 @@ def _from_text(where: str, identity: dict[str, Any], text: str, options: Options
     for number, part in enumerate(HANDLE.split(text) if options.whole_handles else [text]):
         spaced = re.sub(single, r" \g<0> ", part)
         words += [part] if number % 2 else [word for word, _ in BertPreTokenizer().pre_tokenize_str(spaced)]
-    return Sentence(where, identity, words, [], text)
+    return Sentence(where, identity, words, [], text, raw=True)
 
 
 def _from_row(source: TaskSource, columns: Columns, row: Row, texts: Sequence[int]) -> Sentence:

@@ -54,11 +54,11 @@ def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:
     for row in columns.table.rows:
         where, cells = row.where, row.cells
         values = [cells[n] if choices and isinstance(cells[n], list) else [cells[n]] for n in wanted]
-        first, *others = [source.text(value, where) for value in chain(*values)] or [""]
+        first, *others = [source.text(value, where, spaces=True) for value in chain(*values)] or [""]
         if label and not choices and isinstance(cells[label[0]], list | dict):
             raise InputError(f"{source.name}, {where}: found a list in place of one label: {SEVERAL_LABELS}")
         start, answer = (source.text(cells[found[0]], where) if found else "" for found in (opening, label))
-        texts = [first, *(f"{start} {text}".strip() if text else "" for text in others)]
+        texts = [first, *(f"{start} {text.strip()}" if start and text else text for text in others)]
         if source.labelled and (NO_VALUE.fullmatch(answer) or not any(texts)):
             source.note(f"rows with no {'label' if any(texts) else 'text'}, left out", where)
             continue
