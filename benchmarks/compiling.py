@@ -12,13 +12,15 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 from unittest import mock
 
 import torch
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -33,24 +35,24 @@ from fastbert_kernels.optimizer.shard import Hyper, Piece, Shard
 # The most for one block, by compute capability.
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 META, ATTENTION = torch.device("meta"), ("attention forward", "attention backward")
-CANDIDATE = []
+CANDIDATE: list[str] = []
 
 
-def leaf(dtype, *shape):
+def leaf(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
 
-def integers(count):
+def integers(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.int64, device="meta")
 
 
-def block_weights(dtype, width, wide, inner):
+def block_weights(dtype: torch.dtype, width: int, wide: int, inner: int) -> ops.BlockWeights:
     return ops.BlockWeights(
         *(leaf(dtype, *shape) for shape in [(wide, width), (wide,), (width, inner), *[(width,)] * 3])
     )
 
 
-def attention_block(x, heads, rate, sequences, rows=None):
+def attention_block(x: Tensor, heads: int, rate: float, sequences: ops.Sequences, rows: int | None = None) -> Tensor:
     width, queries = x.shape[1], sequences._replace(max_seqlen=rows or sequences.max_seqlen)
     weights, context = block_weights(x.dtype, width, 3 * width, width), (x, sequences) if rows else None
     return ops.attention_block(
@@ -58,7 +60,10 @@ def attention_block(x, heads, rate, sequences, rows=None):
     )
 
 
-def step(dtype, width, tokens=32_768, count=64, longest=512, rows=4900, attention=True, last_layer=True):
+def step(
+    dtype: torch.dtype, width: int, tokens: int = 32_768, count: int = 64, longest: int = 512, rows: int = 4900,
+    attention: bool = True, last_layer: bool = True,
+) -> None:  # fmt: skip
     """A pre-training step, less the layers that would repeat."""
     sequences = ops.Sequences(integers(count + 1), longest)
     tables, norm = [leaf(dtype, size, width) for size in (30_522, 512, 2)], (leaf(dtype, width), leaf(dtype, width))
@@ -71,14 +76,17 @@ def step(dtype, width, tokens=32_768, count=64, longest=512, rows=4900, attentio
     ops.linear_cross_entropy(x[:rows], tables[0], leaf(dtype, 30_522), integers(rows)).backward()
 
 
-def optimize(dtype):
+def optimize(dtype: torch.dtype) -> None:
     state = [torch.empty(8192, device="meta") for _ in range(3)]
-    shard, updates = Shard(*state, state[0].to(dtype), [Piece(0, 8192, 0, True)]), state[0][0].double()
+    shard, updates = (
+        Shard(state[0], state[1], state[2], state[0].to(dtype), [Piece(0, 8192, 0, True)]),
+        state[0][0].double(),
+    )
     for lamb_tensors, grad in ((0, shard.weights), (0, state[0]), (1, state[0])):
         optimizer_step([shard], [grad], updates, Hyper(1e-3, 0.9, 0.999, 1e-6, 0.01), lamb_tensors=lamb_tensors)
 
 
-def gelu(dtype, width, saves):
+def gelu(dtype: torch.dtype, width: int, saves: Sequence[Save]) -> None:
     x, up, down = (leaf(dtype, *shape).detach() for shape in [(4096, width), (4 * width, width), (width, 4 * width)])
     for save in saves:
         saved, _ = linear_gelu(x, up, up.new_empty(4 * width), save)
@@ -86,7 +94,7 @@ def gelu(dtype, width, saves):
             gelu_linear_backward(x, down, saved, save)
 
 
-def each_candidate(op, dtype, shape):
+def each_candidate(op: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Iterator[None]:
     """Pins them in turn. A GELU candidate is pinned for both directions."""
     for name in tuning.offered(tuning.Problem(op, dtype, shape, 0), META):
         with tuning.pinned(dict.fromkeys([op, "gelu backward"], name)):
@@ -95,7 +103,7 @@ def each_candidate(op, dtype, shape):
             CANDIDATE.pop()
 
 
-def bert_shapes():
+def bert_shapes() -> None:
     """A step of BERT-base, and each candidate as that step would launch it."""
     for _ in each_candidate("gelu forward", torch.bfloat16, (768, 3072)):
         gelu(torch.bfloat16, 768, ["slope"])
@@ -106,7 +114,7 @@ def bert_shapes():
     optimize(torch.bfloat16)
 
 
-def every_configuration():
+def every_configuration() -> None:
     """Every candidate of every table, with its options on and off, in each kind of arithmetic."""
     sequences = ops.Sequences(integers(9), 512)
     for dtype, precision in [(torch.bfloat16, "highest"), (torch.float32, "highest"), (torch.float32, "high")]:
@@ -129,7 +137,7 @@ def every_configuration():
         kernel_mask(integers(1), 0.1, range(64), 64, head)
 
 
-def random_shapes():
+def random_shapes() -> None:
     draw = random.Random(0)
     for _ in range(200):
         count, longest = draw.choice([1, draw.randint(1, 300)]), draw.choice([1, 16, draw.randint(1, 512)])
@@ -137,7 +145,7 @@ def random_shapes():
         step(torch.bfloat16, 768, tokens, count, longest, rows=draw.randint(1, min(tokens, 20_000)))
 
 
-def describe(kernel, capability):
+def describe(kernel: Any, capability: int) -> dict[str, Any]:
     tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -148,7 +156,7 @@ def describe(kernel, capability):
     jumps = [
         (int(at, 16), int(to, 16)) for at, to in re.findall(r"/\*([0-9a-f]+)\*/[^;]*\bBRA\b[^;]*0x([0-9a-f]+)", text)
     ]
-    registers, spilled = (int(re.search(rf"\b{key}:(\d+)", text)[1]) for key in ("REG", "STACK"))
+    registers, spilled = (int(re.findall(rf"\b{key}:(\d+)", text)[0]) for key in ("REG", "STACK"))
     shared, warps = kernel.metadata.shared, kernel.metadata.num_warps
     # Registers are handed out eight at a time, and the driver takes 1 KB of shared memory for each block.
     limits = [
@@ -167,7 +175,7 @@ def describe(kernel, capability):
     }
 
 
-def compile_for(capability, workload="bert_shapes"):
+def compile_for(capability: int, workload: str = "bert_shapes") -> list[dict[str, Any]]:
     """A report for each compiled kernel. `blocks` is how many fit a multiprocessor."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"FASTBERT_BACKEND": "triton", "FASTBERT_MATMUL": "auto"}
@@ -177,19 +185,20 @@ def compile_for(capability, workload="bert_shapes"):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def main(capability, workload):
+def main(capability: int, workload: Callable[[], None]) -> None:
     target = GPUTarget("cuda", capability, 32)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     triton.runtime.driver.set_active(driver)
-    compiled, run = {}, JITFunction.run
+    compiled: dict[Any, dict[str, Any]] = {}
+    run = JITFunction.run
     # Triton's cache does not keep what ptxas said.
     triton.knobs.compilation.always_compile = triton.knobs.nvidia.dump_ptxas_log = workload is not random_shapes
 
-    def compile_only(self, *args, warmup, **options):
+    def compile_only(self: Any, *args: Any, warmup: bool, **options: Any) -> None:
         report = {key: value for key, value in options.items() if key.isupper()}
         if self.__name__.startswith(("attention", "gelu")) and CANDIDATE:
             gelus = self.__name__.startswith("gelu")
-            tile = tuning.Tile(*(options.get(key) for key in ("QUERIES", "KEYS", "num_warps", "num_stages", "maxnreg")))
+            tile = tuning.Tile._make(map(options.get, ("QUERIES", "KEYS", "num_warps", "num_stages", "maxnreg")))
             report["candidate"] = CANDIDATE[0] if gelus else str(tile) if tile.columns else ""
         with contextlib.redirect_stdout(io.StringIO()) as ptxas_log:
             kernel = run(self, *args, warmup=True, **options)

@@ -91,7 +91,7 @@ class Backward(NamedTuple):
     """Attention's backward: a program for each sequence and head, which takes all its keys a block at a time.
 
     Given `queries` and `keys`, sequences of more than one block go to two other kernels with those tiles instead.
-    With no `whole` all sequences do: it holds the most, and wide heads or fp32 leave it too few registers on most cards.
+    With no `whole` all sequences do: wide heads and fp32 leave that kernel too few registers on most cards.
     """
 
     whole: Tile | None

@@ -6,6 +6,9 @@ from fastbert_kernels import dropout
 from tests import DEVICE
 
 SEED = 7
+# A result of a softmax or a norm in fp32 passes about this many roundings of 2^-24 each, with the approximate
+# exponential or root counted twice. Over a few values PyTorch may round nearly all of them the right way by luck.
+FP32_ROUNDINGS = 8
 
 
 def randn(*shape, scale=1.0):
@@ -36,12 +39,16 @@ def run(function, inputs, dtype, wide=False, grad_scale=1.0):
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
-def assert_as_exact_as_pytorch(kernel, reference, inputs, dtype, grad_scale=1.0):
-    """Within 2x (output) and 3x (gradients) of the reference's error, in the largest error and in the norm."""
+def assert_as_exact_as_pytorch(kernel, reference, inputs, dtype, grad_scale=1.0, roundings=0):
+    """Within 2x (output) and 3x (gradients) of the reference's error, in the largest error and in the norm.
+
+    An error of up to `roundings` roundings to fp32 always passes.
+    """
     ours, theirs = (run(function, inputs, dtype, grad_scale=grad_scale) for function in (kernel, reference))
     truth = run(reference, inputs, dtype, wide=True, grad_scale=grad_scale)
     for index, (our, their, true) in enumerate(zip(ours, theirs, truth, strict=True)):
         assert (our.dtype, our.shape) == (their.dtype, their.shape)
         for order in (2, torch.inf):
             our_error, their_error = (torch.linalg.vector_norm(x - true, order).item() for x in (our, their))
-            assert our_error <= (3 if index else 2) * their_error, f"result {index}, norm {order}"
+            floor = roundings * 2.0**-24 * torch.linalg.vector_norm(true, order).item()
+            assert our_error <= max((3 if index else 2) * their_error, floor), f"result {index}, norm {order}"

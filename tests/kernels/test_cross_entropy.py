@@ -4,7 +4,7 @@ import torch
 from fastbert_kernels import linear_cross_entropy
 from fastbert_kernels.cross_entropy import op, reference
 from tests import DEVICE
-from tests.kernels.compare import assert_as_exact_as_pytorch, randn, run
+from tests.kernels.compare import FP32_ROUNDINGS, assert_as_exact_as_pytorch, randn, run
 
 
 def problem(rows, vocabulary, width=32):
@@ -19,18 +19,28 @@ def plain(hidden, weight, bias, labels, reduction):
     return torch.nn.functional.cross_entropy(logits, labels, reduction=reduction)
 
 
-def check(inputs, labels, dtype, **options):
+def check(inputs, labels, dtype, roundings=0, op=linear_cross_entropy, **options):
     assert_as_exact_as_pytorch(
-        lambda *tensors: linear_cross_entropy(*tensors, labels, reduction="none", **options),
+        lambda *tensors: op(*tensors, labels, reduction="none", **options),
         lambda *tensors: plain(*tensors, labels, "none"),
         inputs,
         dtype,
+        roundings=roundings,
     )
 
 
 @pytest.mark.parametrize(("vocabulary", "select_rows"), [(5, True), (1001, False), (9000, True)])
 def test_matches_pytorch(guarded, dtype, vocabulary, select_rows):
-    check(*problem(45, vocabulary), dtype, select_rows=select_rows)
+    check(*problem(45, vocabulary), dtype, FP32_ROUNDINGS * (vocabulary == 5), select_rows=select_rows)
+
+
+@pytest.mark.parametrize("seed", range(1, 20, 3))
+def test_the_bound_for_few_classes_holds_for_any_seed_and_fails_a_fault_of_two_millionths(seed):
+    torch.manual_seed(seed)
+    arguments = (*problem(45, 5), torch.float32, FP32_ROUNDINGS)
+    check(*arguments)
+    with pytest.raises(AssertionError):
+        check(*arguments, lambda *x, **options: linear_cross_entropy(*x, **options) * (1 + 2e-6))
 
 
 def test_chunks_are_summed_in_fp32(guarded, dtype, monkeypatch):
