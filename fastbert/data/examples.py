@@ -33,6 +33,8 @@ class Examples:
     """[E]: how many sequences each example has. None is one."""
     windows: Any = ()
     """For each sequence, which record or which part of one it is, where decoding needs to know."""
+    sentences: Any = ()
+    """For tags, the records with one word for each token that is read."""
     class_weights: np.ndarray | None = None
 
     def batch_targets(self, numbers: np.ndarray) -> np.ndarray | None:

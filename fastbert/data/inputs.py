@@ -7,7 +7,7 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from fastbert.data.ragged import ranges
 from fastbert.data.tokenizer import plain_definition
@@ -106,11 +106,10 @@ class Splitter:
         for chunk in chunks(texts, 1024, CHARACTERS_AT_ONCE, len):
             yield from (encoding.ids for encoding in self.backend.encode_batch_fast(chunk))
 
-    def located_ids(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def encodings(self, texts: Iterable[str]) -> Iterator[Encoding]:
         """Slower than `ids`, but with the characters at which each token starts and ends."""
         for chunk in chunks(texts, 256, CHARACTERS_AT_ONCE, len):
-            for encoding in self.backend.encode_batch(chunk):
-                yield np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2)
+            yield from self.backend.encode_batch(chunk)
 
     def truncated(self, ids: Sequence[int], count: int) -> Sequence[int]:
         """The `count` that the tokenizer's `truncation_side` keeps."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.models import WordPiece
 from tokenizers.normalizers import BertNormalizer
+from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.trainers import WordPieceTrainer
 from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerBase
 from transformers.utils import cached_file
@@ -169,6 +170,13 @@ def prose_definition(tokenizer: PreTrainedTokenizerBase) -> str:
         for added in definition["added_tokens"]:
             added["content"] += " " * added["special"]
     return json.dumps(definition)
+
+
+def add_prefix_space(backend: Tokenizer) -> bool:
+    """Has byte-level BPE spell a text's first word as it does the others. False for other kinds, which do already."""
+    if is_byte_level := isinstance(backend.pre_tokenizer, ByteLevel):
+        backend.pre_tokenizer.add_prefix_space = True
+    return is_byte_level
 
 
 def warn_of_unknown(unknown: int, tokens: int, where: object) -> None:

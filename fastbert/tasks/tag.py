@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.data.examples import Examples
-from fastbert.data.inputs import Segments, Splitter, window_starts
-from fastbert.data.ragged import cumulative
+from fastbert.data.tokenizer import add_prefix_space
 from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, token_logits
@@ -20,6 +19,7 @@ from fastbert.tables.labelled.tagged import Sentence, read_sentences
 from fastbert.tasks.metrics import TagScheme, match_scores
 from fastbert.tasks.review import NOTHING, Review
 from fastbert.tasks.task import Objective, named_labels
+from fastbert.tasks.word_tokens import word_examples
 
 # A type, a start and an end: in words, or in characters where the data has spans.
 Entity = tuple[str, int, int]
@@ -44,9 +44,11 @@ class Tag(Objective):
         return named_labels(class_names([tag for record in records for tag in record.tags], source))
 
     def examples(self, records: Sequence[Sentence], source: TaskSource) -> Examples:
-        examples = word_examples(records, source, self.splitter)
+        if source.training:
+            add_prefix_space(self.splitter.backend)
+        examples = word_examples(records, source, self.splitter, self.label_names)
         if source.labelled:
-            tags = [(record.where, tag) for record in records for tag in record.tags]
+            tags = [(record.where, tag) for record in examples.sentences for tag in record.tags]
             examples.token_labels = np.full(len(examples.inputs.ids), IGNORED)
             examples.token_labels[examples.is_read] = class_numbers(tags, self.label_names, source)
         return examples
@@ -65,7 +67,7 @@ class Tag(Objective):
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         scheme, certainties = TagScheme(self.label_names), _by_sentence(examples, outputs.softmax(1).amax(1).tolist())
-        for record, tags, scores in zip(examples.records, self._tags(examples, outputs), certainties, strict=True):
+        for record, tags, scores in zip(examples.sentences, self._tags(examples, outputs), certainties, strict=True):
             answer: dict[str, Any] = {"words": record.words, "tags": tags, "scores": scores}
             answer["offsets"] = characters = list(map(list, record.characters()))
             if scheme.marks_entities:
@@ -77,7 +79,7 @@ class Tag(Objective):
         names, numbers = [*self.label_names, *examples.source.unseen_labels], examples.token_labels[examples.is_read]
         scheme, gold = TagScheme(self.label_names), _by_sentence(examples, [names[n] for n in numbers.tolist()])
         spelled = {label_key(kind): kind for name in reversed(names) for kind, _, _ in scheme.entities([name])}
-        for record, *sides in zip(examples.records, gold, self._tags(examples, outputs), strict=True):
+        for record, *sides in zip(examples.sentences, gold, self._tags(examples, outputs), strict=True):
             if not scheme.marks_entities:
                 yield record, *({(tag, n, n + 1) for n, tag in enumerate(tags)} for tags in sides)  # type: ignore[misc]
                 continue
@@ -119,7 +121,7 @@ def _quoted(sentence: Sentence, entities: set[Entity]) -> list[list[str]]:
 
 def _by_sentence(examples: Examples, values: list[Any]) -> list[list[Any]]:
     remaining = iter(values)
-    return [list(islice(remaining, len(record.words))) for record in examples.records]
+    return [list(islice(remaining, len(record.words))) for record in examples.sentences]
 
 
 def _described(
@@ -129,28 +131,3 @@ def _described(
         start_char, end_char = characters[first][0], characters[end - 1][1]
         entity = {"type": kind, "text": text[start_char:end_char], "start": first, "end": end}
         yield entity | {"start_char": start_char, "end_char": end_char, "score": fmean(scores[first:end])}
-
-
-def word_examples(records: Sequence[Sentence], source: TaskSource, splitter: Splitter) -> Examples:
-    """An example is a window of a sentence. A word's first token is read in the window whose middle is nearest."""
-    room, shift, unknown = splitter.room(1), splitter.specials_before(0, 1), [splitter.unknown_id]
-    distinct = list({word for record in records for word in record.words})
-    # To BPE, the space before a word is part of it. A word of control characters has no tokens, yet needs a tag.
-    spaced = splitter.ids(f" {word}" for word in distinct)
-    tokens = {word: ids or unknown for word, ids in zip(distinct, spaced, strict=True)}
-    read: list[np.ndarray] = []
-
-    def windows() -> Iterator[Segments]:
-        for record in records:
-            ids = [token for word in record.words for token in tokens[word]]
-            firsts = cumulative(np.array([len(tokens[word]) for word in record.words]))[:-1]
-            starts = np.array(window_starts(len(ids), room, source.options.stride))
-            borders = np.searchsorted(firsts, (starts[:-1] + starts[1:] + room) // 2)
-            for start, own in zip(starts, np.split(firsts, borders), strict=True):
-                read.append(own - start + shift)
-                yield [ids[start : start + room]]
-
-    inputs = splitter.inputs(windows())
-    is_read = np.zeros(len(inputs.ids), bool)
-    is_read[np.concatenate(read) + inputs.cu_seqlens[:-1].repeat(list(map(len, read)))] = True
-    return Examples(records, source, inputs, is_read)

@@ -4,10 +4,8 @@ import hashlib
 import logging
 from typing import Any
 
-from tokenizers.pre_tokenizers import ByteLevel
-
 from fastbert.data.inputs import Splitter
-from fastbert.data.tokenizer import is_cased, load_tokenizer
+from fastbert.data.tokenizer import add_prefix_space, is_cased, load_tokenizer
 from fastbert.errors import require
 from fastbert.model import loading
 from fastbert.tables.labelled.options import Options
@@ -47,8 +45,8 @@ def say_stride(objective: Objective, stride: int | None) -> None:
 def tokenize_as_trained(tokenizer: Any, seq_len: int, positions: int, words: bool) -> None:
     """So that transformers gives the saved model no more than fits, all that training did, and a space before words."""
     tokenizer.model_max_length = min(max(tokenizer.model_max_length, seq_len), positions)
-    if words and isinstance(splitting := tokenizer.backend_tokenizer.pre_tokenizer, ByteLevel):
-        splitting.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
+    if words and add_prefix_space(tokenizer.backend_tokenizer):
+        tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> dict[str, str]:

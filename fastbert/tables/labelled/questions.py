@@ -96,7 +96,7 @@ def read_questions(source: TaskSource) -> Iterator[Question]:
         require(isinstance(passage, str) and "question" in record, f"{source.name}, {where}: no question or no context")
         # Offsets count characters, so half of a surrogate pair keeps its position.
         passage = re.sub("[\ud800-\udfff]", "\ufffd", passage)
-        id, question = (source.text(record.get(name), where) for name in ("id", "question"))
+        id, question = source.text(record.get("id"), where), source.text(record["question"], where, spaces=True)
         impossible = record.get("is_impossible")
         answers = _answers(source, where, record.get("answers") or []) if source.labelled and not impossible else []
         texts = [text for text, _ in answers if text.strip()]
@@ -110,7 +110,10 @@ def read_questions(source: TaskSource) -> Iterator[Question]:
 def question_examples(records: Sequence[Question], source: TaskSource, splitter: Splitter) -> Examples:
     """An example is a question with one window of its passage. Its target is the answer's first and last position."""
     distinct = list(dict.fromkeys(record.passage for record in records))
-    passages = dict(zip(distinct, splitter.located_ids(distinct), strict=True))
+    passages = {
+        passage: (np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2))
+        for passage, encoding in zip(distinct, splitter.encodings(distinct), strict=True)
+    }
     longest, specials = min(LONGEST_QUESTION, splitter.room(2) // 2), splitter.specials_before(1, 2)
     windows: list[Window] = []
     targets: list[tuple[int, int]] = []
