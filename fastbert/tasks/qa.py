@@ -9,15 +9,28 @@ import torch
 from torch import Tensor
 
 from fastbert.data.examples import Examples
+from fastbert.data.inputs import Segments, Splitter, window_starts
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, span_logits
 from fastbert.tables.labelled.heldout import heldout_rows
-from fastbert.tables.labelled.questions import Question, Window, question_examples, read_questions
+from fastbert.tables.labelled.questions import Question, read_questions
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.metrics import answer_scores
 from fastbert.tasks.review import Review
 from fastbert.tasks.task import Objective
+
+LONGEST_QUESTION = 64
+# The positions that a window without the answer points to.
+FIRST_TOKEN = (0, 0)
+
+
+class Window(NamedTuple):
+    question: int
+    position: int
+    """Of its first token, in the sequence."""
+    characters: np.ndarray
+    """Where in the passage each of its tokens starts and ends."""
 
 
 class Found(NamedTuple):
@@ -109,3 +122,56 @@ def _whole_characters(passage: str, start: int, end: int) -> tuple[int, int]:
         end += 1
     start = end - len(passage[start:end].lstrip())
     return start, start + len(passage[start:end].rstrip())
+
+
+def question_examples(records: Sequence[Question], source: TaskSource, splitter: Splitter) -> Examples:
+    """An example is a question with one window of its passage. Its target is the answer's first and last position."""
+    distinct = list(dict.fromkeys(record.passage for record in records))
+    passages = {
+        passage: (np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2))
+        for passage, encoding in zip(distinct, splitter.encodings(distinct), strict=True)
+    }
+    longest, specials = min(LONGEST_QUESTION, splitter.room(2) // 2), splitter.specials_before(1, 2)
+    windows: list[Window] = []
+    targets: list[tuple[int, int]] = []
+
+    def sequences() -> Iterator[Segments]:
+        for number, question in enumerate(splitter.truncated_ids([record.question for record in records])):
+            record = records[number]
+            ids, characters = passages[record.passage]
+            if len(question) > max(longest, splitter.room(2) - len(ids)):
+                source.note(f"questions cut short at {longest} tokens", record.where)
+                question = splitter.truncated(question, longest)
+            room, position = splitter.room(2) - len(question), specials + len(question)
+            starts = window_starts(len(ids), room, source.options.stride)
+            found = [_target(record, characters, start, room, position) for start in starts]
+            if _usable(record, found, source):
+                targets.extend(found)
+                for start in starts:
+                    windows.append(Window(number, position, characters[start : start + room]))
+                    yield [question, ids[start : start + room].tolist()]
+
+    inputs, spans = splitter.inputs(sequences()), np.array(targets, np.int64).reshape(-1, 2)
+    longest_answer = max(source.options.max_answer_len, int(np.diff(spans).max(initial=0)) + 1)
+    source.remember(no_answer=not all(record.answers for record in records), max_answer_len=longest_answer)
+    return Examples(records, source, inputs, targets=spans if source.labelled else None, windows=windows)
+
+
+def _target(record: Question, characters: np.ndarray, start: int, room: int, position: int) -> tuple[int, int]:
+    """In the window from the passage's token `start`, which stands at `position`."""
+    if record.span is None:
+        return FIRST_TOKEN
+    first = int(np.searchsorted(characters[:, 1], record.span[0], "right")) - start
+    last = int(np.searchsorted(characters[:, 0], record.span[1])) - 1 - start
+    return (first + position, last + position) if 0 <= first <= last < room else FIRST_TOKEN
+
+
+def _usable(record: Question, targets: list[tuple[int, int]], source: TaskSource) -> bool:
+    """Only training needs to know where an answer stands."""
+    if source.training and record.answers and set(targets) == {FIRST_TOKEN}:
+        why = "fits in no window" if record.span else "is not at its answer_start"
+        source.note(f"questions whose answer {why}, left out", record.where)
+        return False
+    if source.labelled and not (source.training or record.answers or source.options.no_answer):
+        source.note("questions with no answer, which this model never says (--no_answer)", record.where)
+    return True

@@ -55,13 +55,14 @@ class WordSplitter:
                 text = re.sub(f"(?<={NEEDS_NO_SPACE}) | (?={NEEDS_NO_SPACE})", "", " ".join(words))
                 yield sentence._replace(words=words, text=text, raw=True)
 
-    def _groups(self, sentence: Sentence, encoding: Encoding) -> list[tuple[slice, range]]:
+    def _groups(self, characters: list[tuple[int, int]], encoding: Encoding) -> list[tuple[slice, range]]:
         """Runs of words that share tokens, with those tokens. A word that has none is left out."""
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         # A space that is a token of its own is the first token of the word after it.
-        spaces = np.flatnonzero((np.array(encoding.ids[:-1]) == self.space_id) & (np.diff(encoding.word_ids) == 0))
+        ids, word_ids = np.array(encoding.ids), np.array(encoding.word_ids)
+        spaces = np.flatnonzero((ids[:-1] == self.space_id) & (np.diff(word_ids) == 0))
         ends[spaces] = ends[spaces + 1]
-        word_starts, word_ends = np.array(sentence.characters(), np.int64).reshape(-1, 2).T
+        word_starts, word_ends = np.array(characters, np.int64).reshape(-1, 2).T
         firsts, stops = np.searchsorted(ends, word_starts, "right"), np.searchsorted(starts, word_ends)
         groups: list[tuple[slice, range]] = []
         for word, (first, stop) in enumerate(zip(firsts.tolist(), stops.tolist(), strict=True)):
@@ -74,8 +75,9 @@ class WordSplitter:
 
     def _aligned(self, sentence: Sentence, encoding: Encoding) -> Tokenized:
         """Words that share a token become one, with the first of their tags that is not O."""
-        characters, words, tags, firsts = sentence.characters(), [], [], []
-        for group, tokens in self._groups(sentence, encoding):
+        characters, words, tags = sentence.characters(), [], []
+        firsts: list[int] = []
+        for group, tokens in self._groups(characters, encoding):
             word = sentence.text[characters[group.start][0] : characters[group.stop - 1][1]]
             tag = next((tag for tag in sentence.tags[group] if tag != "O"), "O")
             inside = re.sub("^B-", "I-", tag)

@@ -132,3 +132,11 @@ def test_a_wrong_offset_leaves_training_but_is_still_scored(bert, save):
         "questions whose answer is not at its answer_start, left out: 1 (first at question q1)"
     ]
     assert (training.count, dev_task(training, source_of(path)).count) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "answers", ['[{""text"": ""Anna"", ""answer_start"": 3.0}]', "{'text': ['Anna'], 'answer_start': [3]}"]
+)
+def test_answers_as_pandas_saves_them(bert, save, answers):
+    _, training = start("qa", bert, save("t.csv", f'question,context,answers\nwho,is Anna,"{answers}"\n'))
+    assert training.examples.targets.tolist() == [[4, 4]]

@@ -1,6 +1,6 @@
 """The documents of a split, less those that would leak between the splits of several corpora."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Documents:
         known = set(other._hashes(theirs[np.isin(their_keys, my_keys)]))
         return [number for number, key in zip(mine.tolist(), self._hashes(mine), strict=True) if key in known]
 
-    def _ids(self, positions: np.ndarray) -> np.ndarray:
+    def ids(self, positions: np.ndarray) -> np.ndarray:
         return self.corpus.tokens[positions] & (self.corpus.word_bit - 1)
 
     def _openings(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -64,15 +64,19 @@ class Documents:
             starts, ends = self.extents(numbers)
             keys = ends - starts
             for step in range(OPENING_TOKENS):
-                keys = draw(keys, self._ids(np.minimum(starts + step, ends - 1)))
+                keys = draw(keys, self.ids(np.minimum(starts + step, ends - 1)))
             yield np.stack([numbers, keys])
 
     def _hashes(self, numbers: np.ndarray) -> Iterator[int]:
         for start, end in zip(*self.extents(numbers), strict=True):
-            yield hash(self._ids(np.arange(start, end)).tobytes())
+            yield hash(self.ids(np.arange(start, end)).tobytes())
 
 
-def split_documents(corpora: Sequence[Corpus], split: Split) -> list[Documents]:
+# Gives the numbers of those to leave out.
+LeftOut = Callable[[Documents], Iterable[int]]
+
+
+def split_documents(corpora: Sequence[Corpus], split: Split, left_out: LeftOut = lambda _: ()) -> list[Documents]:
     """A document that one corpus holds out and another has for training is left out of training.
 
     If all are of format 1 it is left out of the held-out part instead, so that their runs keep their batches.
@@ -80,7 +84,8 @@ def split_documents(corpora: Sequence[Corpus], split: Split) -> list[Documents]:
     giving_way: Split = "heldout" if all(corpus.manifest.version == 1 for corpus in corpora) else "train"
     found = []
     for corpus in corpora:
-        documents, copies = Documents(corpus, split), set()
+        documents = Documents(corpus, split)
+        copies = set(left_out(documents))
         for other in corpora if split == giving_way else []:
             by_rule = corpus.manifest.heldout_by_rule and other.manifest.heldout_by_rule
             if other.fingerprint != corpus.fingerprint and not by_rule:

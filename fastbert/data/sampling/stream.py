@@ -8,7 +8,7 @@ import numpy as np
 from fastbert.data.corpus.stored import Corpus
 from fastbert.data.ragged import cumulative, ranges
 from fastbert.data.sampling.cutting import FullRows, Pairs, Spans
-from fastbert.data.sampling.documents import split_documents
+from fastbert.data.sampling.documents import LeftOut, split_documents
 from fastbert.data.sampling.hashing import draw, shuffle
 from fastbert.data.sampling.masking import Masker
 from fastbert.data.settings import ExampleSettings, Split
@@ -31,7 +31,9 @@ class MaskedExamples:
 class ExampleStream:
     """Example n depends on the corpora, the split, the settings and n alone. Calls change no state."""
 
-    def __init__(self, corpora: Sequence[Corpus], split: Split, settings: ExampleSettings) -> None:
+    def __init__(
+        self, corpora: Sequence[Corpus], split: Split, settings: ExampleSettings, left_out: LeftOut = lambda _: ()
+    ) -> None:
         require(corpora, "--data needs at least one corpus")
         tokenizer = corpora[0].tokenizer
         for other in corpora[1:]:
@@ -44,7 +46,7 @@ class ExampleStream:
             f"the tokenizer of {corpora[0].path} has no segments for next-sentence prediction: pass --nsp false",
         )
         cutter = Pairs if self.nsp else FullRows
-        self.cutters = [cutter(documents, settings.seq_len) for documents in split_documents(corpora, split)]
+        self.cutters = [cutter(documents, settings.seq_len) for documents in split_documents(corpora, split, left_out)]
         self.cu_slots = cumulative(np.array([cutter.size for cutter in self.cutters]))
         self.epoch_size = int(self.cu_slots[-1])
         require(
