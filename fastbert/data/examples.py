@@ -76,6 +76,11 @@ class Examples:
         return np.diff(np.searchsorted(np.flatnonzero(self.is_read), cumulative(self.lengths)))
 
 
+def _read(record: Texts) -> range:
+    """Which of its texts. To transformers' pipeline, a pair whose second text is empty is one text."""
+    return range(len(record.texts) if record.texts[-1] else 1)
+
+
 def text_examples(records: Sequence[Texts], source: TaskSource, splitter: Splitter, choices: bool = False) -> Examples:
     """A sequence for each text or pair, or with `choices` one for each choice, paired with its prompt."""
 
@@ -83,7 +88,7 @@ def text_examples(records: Sequence[Texts], source: TaskSource, splitter: Splitt
         ids = splitter.truncated_ids([text for record in records for text in record.texts])
         for record in records:
             segments = [next(ids) for _ in record.texts]
-            for picked in [(0, n) for n in range(1, len(segments))] if choices else [range(len(segments))]:
+            for picked in [(0, n) for n in range(1, len(segments))] if choices else [_read(record)]:
                 sequence: Segments = [segments[n] for n in picked]
                 if sum(map(len, sequence)) > splitter.room(len(sequence)):
                     source.note(f"texts cut short at --seq_len {splitter.seq_len}", record.where)
@@ -106,7 +111,7 @@ def window_examples(records: Sequence[Texts], source: TaskSource, splitter: Spli
     def sequences() -> Iterator[Segments]:
         ids = splitter.ids(text for record in records for text in record.texts)
         for record in records:
-            segments: list[Sequence[int]] = [next(ids) for _ in record.texts]
+            segments: list[Sequence[int]] = [next(ids) for _ in record.texts][: len(_read(record))]
             room, longer = splitter.room(len(segments)), int(len(segments[-1]) > len(segments[0]))
             if len(segments) == 2:
                 if len(segments[1 - longer]) > room // 2:

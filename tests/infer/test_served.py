@@ -52,7 +52,7 @@ def train(bert, tmp_path):
 def test_texts_and_pairs(train, task, family):
     model = train(task, family)
     pipeline = hf.pipeline("text-classification", model, device="cpu", top_k=None)
-    rows = [{"text": a, "text_pair": b} if task == "classify" else {"text": a} for a, b in PAIRS]
+    rows = [{"text": a, "text_pair": b} if task == "classify" else {"text": a} for a, b in [*PAIRS, ("cat", "")]]
     for answer, wanted in zip(predict(model=model, data=rows), pipeline(rows), strict=True):
         scores = answer.get("scores") or {"score": answer["score"]}
         assert scores == close({found["label"]: found["score"] for found in wanted})

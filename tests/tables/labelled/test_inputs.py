@@ -60,6 +60,8 @@ def test_any_text_gives_the_ids_of_the_models_own_tokenizer(bert, kind, options)
 
     @given(st.lists(awkward.texts(), min_size=1, max_size=2), st.sampled_from([1, 1, 150]))
     @example(["a <e1> cat </e1> [SEP] </s> 北京在哪里"], 1)
+    @example(["cat ", ""], 150)
+    @example(["", "cat"], 1)
     def check(texts, repeats):
         texts = [texts[0] * repeats, *texts[1:]]
         for splitter in splitters:
