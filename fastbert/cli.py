@@ -38,7 +38,8 @@ class Parser(ArgumentParser):
 
     def validate(self, namespace: Namespace, *others: Any, **options: Any) -> None:
         """A file may still supply what is required."""
-        super().validate(namespace, *others, **options | {"skip_required": True})
+        options["skip_required"] = True
+        super().validate(namespace, *others, **options)
 
 
 def _flag_value(text: str) -> Any:

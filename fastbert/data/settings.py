@@ -8,7 +8,7 @@ from fastbert.errors import InputError, require
 Split = Literal["train", "heldout", "all"]
 Format = Literal[
     "auto", "text", "wrapped", "gutenberg", "wikiextractor", "wikitext",
-    "jsonl", "json", "parquet", "arrow", "csv", "tsv",
+    "jsonl", "json", "parquet", "arrow", "csv", "tsv", "xlsx",
 ]  # fmt: skip
 
 SHORTEST_ROW = 8

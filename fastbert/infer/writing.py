@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +13,9 @@ import numpy as np
 
 from fastbert.errors import require
 from fastbert.files import lock, remove_drafts, write_whole
-from fastbert.tables.read.files import DECOMPRESSORS
-from fastbert.tables.read.header import NUMBER
+from fastbert.tables.labelled.columns import FLAGS
+from fastbert.tables.read.cells import NUMBER
+from fastbert.tables.read.files import DECOMPRESSORS, WORKBOOKS
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -26,8 +28,8 @@ def claim_output(output: Path, inputs: Sequence[Path], model: str) -> Iterator[N
     require(not (output.exists() and any(map(output.samefile, inputs))), f"--output {output} would overwrite --data")
     in_model = model and output.exists() and output.resolve().parent == Path(model).resolve()
     require(not in_model, f"--output {output} would overwrite a file of --model")
-    unwritten = output.suffix.lower() in (*DECOMPRESSORS, ".parquet", ".xlsx")
-    require(not unwritten, f"--output {output}: {output.suffix} is not written; use .jsonl, .csv or .tsv")
+    unwritten = output.suffix.lower() in (*DECOMPRESSORS, *WORKBOOKS, ".parquet")
+    require(not unwritten, f"--output {output}: {output.suffix} is not written; use .jsonl, .json, .csv or .tsv")
     real = output.resolve()
     marker = real.with_name(f".{real.name[-200:]}.fastbert-lock")
     with lock(marker, f"--output {output} is being written by another job"):
@@ -50,10 +52,34 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if formula else value
 
 
+def with_label_type(answer: dict[str, Any], label_type: str) -> dict[str, Any]:
+    """For Python's callers, whose labels were of that type in training. In a model's config all are strings."""
+
+    if label_type == "str":
+        return answer
+
+    def typed(name: str) -> Any:
+        if label_type == "bool":
+            return FLAGS.get(name.lower(), name)
+        return int(name) if re.fullmatch(r"-?\d{1,30}", name) else name
+
+    answer = answer | {key: list(map(typed, answer[key])) for key in ("labels", "tags") if key in answer}
+    if isinstance(answer.get("label"), str):
+        answer["label"] = typed(answer["label"])
+    if isinstance(answer.get("scores"), dict):
+        answer["scores"] = {typed(name): score for name, score in answer["scores"].items()}
+    return answer
+
+
 def write_answers(path: Path, answers: Iterable[dict[str, Any]]) -> None:
-    """JSON Lines, unless the name ends in .csv or .tsv."""
+    """JSON Lines, unless the name ends in .json, .csv or .tsv."""
     delimiter = DELIMITERS.get(path.suffix.lower())
     with write_whole(path) as stream:
+        if path.suffix.lower() == ".json":
+            stream.write(b"[")
+            stream.writelines((b",\n" if n else b"\n") + json_line(answer)[:-1] for n, answer in enumerate(answers))
+            stream.write(b"\n]\n")
+            return
         if not delimiter:
             stream.writelines(map(json_line, answers))
             return

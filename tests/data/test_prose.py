@@ -9,11 +9,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fastbert.data.corpus.prose import Prose, find_prose
+from fastbert.data.corpus.prose import Prose, find_files, find_prose
 from fastbert.data.settings import ReadSettings
 from fastbert.errors import InputError
 from fastbert.tables.read import files
-from fastbert.tables.read.sources import find_files
 from tests.data.corpora import prose, write
 
 DOCUMENTS = [['Say "yes", café; 你好。', "Second line."], ["Another one."]]

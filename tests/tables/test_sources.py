@@ -15,7 +15,7 @@ from tests.data.corpora import write
 
 COLUMNS = {"text": ["a", None, "c"], "label": [1, 0, -1], "tags": [[0], [1, 1], []]}
 ROWS = list(map(list, zip(*COLUMNS.values(), strict=True)))
-NAMES = {1: ["no", "yes"], 2: ["O", "B-PER"]}
+NAMES = {"label": ["no", "yes"], "tags": ["O", "B-PER"]}
 
 
 def source_of(data, splits=()):

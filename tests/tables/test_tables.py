@@ -200,7 +200,7 @@ def test_rows_keep_their_numbers_and_lines_and_those_left_out_are_counted(tmp_pa
         ("t.csv.xz", "text\n", "cannot read"),
         ("t.parquet", "text,score\n", "as Parquet"),
         ("t.arrow", "text,score\n", "Arrow"),
-        ("t.xlsx", "PK", "save it as CSV"),
+        ("t.xlsx", "PK", "as a workbook"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
@@ -214,5 +214,5 @@ def test_bad_files_name_the_cause(tmp_path, monkeypatch, name, content, cause):
 
 def test_huge_rows_do_not_pile_up_in_the_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LONGEST_LINE", 1000)
-    table = read_table(Source(write(tmp_path / "t.csv", "text\n" + ("a" * 400 + "\n") * 50), TableSettings()))
-    assert len(table.sample) == 3 and len(list(table.rows)) == 50
+    assert len(files.take_sample(iter(["a" * 400] * 50), len)) == 3
+    assert read(write(tmp_path / "t.csv", "text\n" + ("a" * 400 + "\n") * 50)) == [["a" * 400]] * 50

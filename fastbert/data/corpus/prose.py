@@ -3,21 +3,25 @@
 import html
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from fastbert.data.settings import Format, ReadSettings
-from fastbert.errors import require
+from fastbert.errors import InputError, require
 from fastbert.files import user_path
-from fastbert.tables.read.files import extension, is_compressed, open_text, read_lines
-from fastbert.tables.read.sources import Source, find_files, named_paths
-from fastbert.tables.read.structured import is_json_lines
-from fastbert.tables.read.table import ARROW, PARQUET, read_column
+from fastbert.tables.read import files
+from fastbert.tables.read.cells import find_column
+from fastbert.tables.read.files import ARROW, PARQUET, WORKBOOKS, extension, is_compressed, open_text, read_lines
+from fastbert.tables.read.sources import NO_DATA, Source, named_paths
+from fastbert.tables.read.structured import arrow_records, is_json_lines, json_records
+from fastbert.tables.read.table import read_table
 
 HEAD_CHARACTERS = 1 << 16
-ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar", ".xlsx", ".xls", ".ods", ".docx"}
+ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar", ".docx"}
 EXTENSIONS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 FILE_NAME = re.compile(r"[!-~]{1,4096}|.{0,4096}(\*|/|\.[a-z][a-z0-9]{1,6})")
 BREAK = ""  # Among paragraphs, where a document ends.
@@ -48,7 +52,7 @@ class Prose:
             status = data.stat()
             self.name, self.layout, self.size = str(data), str(file_format(data, settings)), status.st_size
             self.state: object = (str(data.resolve()), status.st_size, status.st_mtime_ns)
-            self.is_packed = is_compressed(data) or self.layout in ("parquet", "arrow")
+            self.is_packed = is_compressed(data) or self.layout in ("parquet", "arrow", "xlsx")
         else:
             self.data = Source(data, settings, "text")
             self.name, self.layout, self.size = "the given texts", "one document each", 1
@@ -61,7 +65,7 @@ class Prose:
         if self.layout in LINE_READERS:
             paragraphs = LINE_READERS[self.layout](read_lines(self.data, settings.encoding))
         else:
-            paragraphs = paragraphs_of_rows(read_column(source, f".{self.layout}", settings.column))
+            paragraphs = paragraphs_of_rows(read_column(source, self.layout, settings))
         yield BREAK
         yield from cut_long(regroup(paragraphs, settings.documents))
         if report:
@@ -77,6 +81,24 @@ def find_prose(data: Any, settings: ReadSettings, output: Path) -> list[Prose]:
     return [Prose(file, settings) for file in find_files(names, output)] if names else [Prose(data, settings)]
 
 
+def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
+    """Each file that the names, folders and globs cover, once, in a fixed order. Nothing from `output`."""
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        own = {file.resolve(): file for match in files.matches(pattern) for file in _prose_files(match)}
+        own = {real: file for real, file in own.items() if not real.is_relative_to(output.resolve())}
+        require(own, f"{pattern} holds no files outside the --output folder")
+        found |= own
+    return list(found.values())
+
+
+def _prose_files(path: Path) -> list[Path]:
+    """A data set from the hub comes with a README and the like, which are not its text."""
+    found = list(files.files_under(path))
+    from_hub = path.is_dir() and any(extension(file) in (".parquet", ".arrow") for file in found)
+    return [file for file in found if not (from_hub and NO_DATA.fullmatch(file.name))]
+
+
 def _is_file_name(item: Any) -> bool:
     return isinstance(item, str) and bool(FILE_NAME.fullmatch(item) or os.path.exists(user_path(item[:4096])))
 
@@ -87,6 +109,8 @@ def file_format(path: Path, settings: ReadSettings) -> Format:
         return settings.format
     if settings.format == "auto" and suffix in PARQUET + ARROW:
         return "parquet" if suffix in PARQUET else "arrow"
+    if suffix in WORKBOOKS:
+        return "xlsx"
     require(suffix not in ARCHIVES, f"{path} is an archive: unpack it, or save it as text or CSV")
     with open_text(path, settings.encoding) as text:
         head = text.read(HEAD_CHARACTERS)
@@ -113,6 +137,51 @@ def format_of_content(head: list[str]) -> Format:
     if any((mark := GUTENBERG_MARK.match(line)) and mark[1].upper() == "START" for line in head):
         return "gutenberg"
     return "wrapped" if looks_wrapped(head) else "text"
+
+
+def read_column(source: Source, layout: str, settings: ReadSettings) -> Iterator[str]:
+    """One column of texts, which every row must have. Records are read once, and of Parquet that column alone."""
+
+    def refuse(where: str, names: list[str], problem: str) -> NoReturn:
+        raise InputError(f"{where}: {problem} among {str(names)[:200]}; choose one with --column")
+
+    column = settings.column
+    if source.memory:
+        records = source.memory.read()
+    elif layout in ("json", "jsonl"):
+        records = _with_passages(json_records(source.files[0], settings.encoding))
+    elif layout in ("parquet", "arrow"):
+        records = arrow_records(source.files[0], layout == "parquet", column).read()
+    else:
+        header = not column.isdecimal() if settings.header is None else settings.header
+        source.settings = replace(settings, header=header)
+        names, _, rows = read_table(source, given=[column])
+        index = find_column(names, column, partial(refuse, source.name, names))
+        for row in rows:
+            require(row.cells[index] is not None, f"{source.name}, {row.where}: too few cells for {len(names)} columns")
+            yield row.cells[index]
+        return
+    for where, value in records:
+        name = f"{source.name}, {where}"
+        if isinstance(value, dict) and column in value:
+            value = value[column]
+        elif isinstance(value, dict | list):
+            names, cells = (list(value), [*value.values()]) if isinstance(value, dict) else ([""] * len(value), value)
+            value = cells[find_column(names, column, partial(refuse, name, names))]
+        if not isinstance(value, str | None):
+            raise InputError(f"{name}: found {type(value).__name__} in place of text; choose another --column")
+        # JSON can spell half of a surrogate pair, which is no character.
+        yield (value or "").encode(errors="ignore").decode()
+
+
+def _with_passages(records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """In SQuAD's layout the texts are the passages."""
+    for where, record in records:
+        match record:
+            case {"paragraphs": [{"context": _}, *_] as passages}:
+                yield from ((where, p.get("context") if isinstance(p, dict) else p) for p in passages)
+            case _:
+                yield where, record
 
 
 def cut_long(paragraphs: Iterable[str]) -> Iterator[str]:

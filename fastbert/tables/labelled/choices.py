@@ -5,10 +5,11 @@ from string import ascii_lowercase
 from typing import get_args
 
 from fastbert.errors import InputError, require
-from fastbert.tables.labelled.labels import PLACEHOLDERS, declared_absent, label_key
+from fastbert.tables.labelled.labels import declared_absent
 from fastbert.tables.labelled.settings import ChoiceLabel
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts, read_texts
+from fastbert.tables.read.cells import PLACEHOLDERS, label_key
 
 OTHER_NUMBERING = {"from_0": "from_1", "from_1": "from_0"}
 

@@ -1,14 +1,17 @@
 """Decides which columns of a table hold its texts and its label."""
 
+import heapq
 import logging
 import re
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from itertools import chain, compress, islice
+from random import Random
 from typing import Any, NoReturn
 
-from fastbert.errors import InputError
+from fastbert.errors import InputError, require
 from fastbert.tables.labelled.source import TaskSource
-from fastbert.tables.read.header import NUMBER, plain_name
+from fastbert.tables.read.cells import NUMBER, find_column, is_missing, is_prose, label_key, plain_name
 from fastbert.tables.read.table import Row, read_table
 
 # All names are as `plain_name` spells them. Within a list, the first that a table has is taken.
@@ -34,8 +37,11 @@ LABELS = ["goldlabel", "label", "labels", "isduplicate"]
 LIKELY_LABELS = ["quality", "score", "target", "class", "category", "sentiment", "rating", "answer"]
 IDS = ["id", "idx", "index"]
 CHOICE = re.compile(r"(ending|choice|option|answer)(\d+|[a-h])|endings|choices|options")
-KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS, "passage", "sent1"}
+KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LABELS, *IDS}
+KNOWN_NAMES |= {"sent1", "tokens", "words", "nertags", "entities", "spans"}
 FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "false", "no", "n"], False)
+DIGITS = set("0123456789")
+TOTAL = re.compile(r"(grand )?total|sum|合计|总计", re.IGNORECASE)
 SEVERAL_LABELS = "if a text may have several labels, train with --task multilabel, and for entities with --task tag"
 log = logging.getLogger(__name__)
 
@@ -45,12 +51,40 @@ class Columns:
         flags, id_flag = source.settings.text, getattr(source.settings, "id", None)
         given = [*flags, source.label or "", id_flag or "", *chain(*source.options.columns.values())]
         plain_text = not (source.labelled or flags or id_flag)
-        self.source = source
-        self.table = read_table(source, KNOWN_NAMES, given, labelled=source.labelled, plain_text=plain_text)
-        source.require_examples(len(self.table.sample))
+        self.read = partial(read_table, known=KNOWN_NAMES, given=given, labelled=source.labelled, plain_text=plain_text)
+        self.source, self.table = source, self.read(source)
         self.names = [plain_name(name) for name in self.table.names]
+        # Labelled rows are all held in memory, so all have a say. Others are streamed.
+        self.held = self._annotated(list(self.table.rows)) if source.labelled else list(islice(self.table.rows, 1))
+        self.table = self.table._replace(rows=chain(self.held, self.table.rows))
+        source.require_examples(len(self.held))
         ids = [self.find(id_flag, "--id")] if id_flag else [self.names.index(n) for n in IDS if n in self.names]
         self.id = ids[0] if ids else None
+
+    def _annotated(self, rows: list[Row]) -> list[Row]:
+        """Without what is no example: annotations that Prodigy's user rejected, and a spreadsheet's total."""
+        source, names = self.source, self.names
+        nested = {"annotations", "data"} <= set(names)
+        require(not nested, f"{source.name} is Label Studio's full export: export it as JSON-MIN or CSV")
+        judged = "answer" in names and {"accept", "spans", "label"} & set(names) and source.label != "answer"
+        verdicts = [row.cells[names.index("answer")] for row in rows if judged]
+        if verdicts and all(verdict in ("accept", "reject", "ignore", None) for verdict in verdicts):
+            for row in compress(rows, (verdict in ("reject", "ignore") for verdict in verdicts)):
+                source.note("rows whose answer is reject or ignore, left out", row.where)
+            return list(compress(rows, (verdict in ("accept", None) for verdict in verdicts)))
+        words = [str(x) for row in rows[-1:] for x in row.cells if x and not NUMBER.fullmatch(str(x))]
+        if not source.has_records and TOTAL.fullmatch(" ".join(words).rstrip(":")):
+            source.note("totals at the end, left out", rows.pop().where)
+        return rows
+
+    @cached_property
+    def evidence(self) -> list[list[Any]]:
+        """The cells of all labelled rows. Of others, the starts of the cells of rows from all through the data."""
+        if self.source.labelled:
+            return [row.cells for row in self.held]
+        draw, rows = Random(0), self.read(self.source.heldout_part()).rows
+        starts = ([x if x is None else str(x)[:200] for x in row.cells] for row in rows)
+        return heapq.nsmallest(1000, starts, key=lambda _: draw.random())
 
     def identity(self, row: Row) -> dict[str, Any]:
         """What ties an answer to its row."""
@@ -62,6 +96,8 @@ class Columns:
     def settle(self, texts: list[int], label: list[int]) -> None:
         """Says which columns are read, and keeps them for later files."""
         source, chosen = self.source, {"text": texts, "label": label}
+        if set(texts) & set(label):
+            self.refuse("the text and the label cannot be one column", "--text and --label")
         described = "; ".join(f"{role} in column {self.describe(found)}" for role, found in chosen.items() if found)
         log.info("%s: %s%s", source.name, described, "" if any(self.names) else "; no header")
         names = {role: [self.table.names[n] for n in found] for role, found in chosen.items()}
@@ -69,7 +105,11 @@ class Columns:
         if not any(self.names):
             source.remember(column_numbers=chosen, width=len(self.names))
         if label and not source.label_names:
-            source.label_names = self.table.label_names.get(label[0], [])
+            source.label_names = self.table.label_names.get(names["label"][0], [])
+        if len(label) == 1 and not source.label_names:
+            cells = (row.cells[label[0]] for row in self.held)
+            kinds = {type(x) for cell in cells for x in (cell if isinstance(cell, list) else [cell]) if x is not None}
+            source.remember(label_type="bool" if kinds == {bool} else "int" if kinds <= {int, float} else "str")
 
     def trained(self, role: str) -> list[int]:
         """The columns that training read, if this table has them."""
@@ -79,21 +119,14 @@ class Columns:
         return self.first_of([options.columns.get(role, [])], f"--{role}")
 
     def describe(self, columns: Sequence[int]) -> str:
-        names = self.table.names
-        return ", ".join(f"{n + 1} {names[n] or str(self.table.sample[0].cells[n])[:24]!r}" for n in columns)
+        return ", ".join(f"{n + 1} {self.table.names[n] or str(self.held[0].cells[n])[:24]!r}" for n in columns)
 
     def refuse(self, problem: str, flag: str) -> NoReturn:
         listed = self.describe(range(min(len(self.names), 30)))
         raise InputError(f"{self.source.name}: {problem}; its columns are {listed}: choose with {flag}")
 
     def find(self, wanted: str, flag: str) -> int:
-        found = [n for n, name in enumerate(self.table.names) if name == wanted]
-        found = found or [n for n, name in enumerate(self.names) if name == plain_name(wanted)]
-        if not found and wanted.isdecimal() and 0 < int(wanted) <= len(self.names):
-            return int(wanted) - 1
-        if len(found) != 1:
-            self.refuse(f"{'several columns are' if found else 'no column is'} named {wanted!r}", flag)
-        return found[0]
+        return find_column(self.table.names, wanted, lambda problem: self.refuse(f"it has {problem}", flag))
 
     def first_of(self, layouts: Sequence[Sequence[str]], flag: str) -> list[int]:
         layout = next((names for names in layouts if names and all(plain_name(n) in self.names for n in names)), ())
@@ -108,21 +141,14 @@ class Columns:
         return found
 
     def values(self, column: int) -> list[str]:
-        return [str(row.cells[column]) for row in self.table.sample if row.cells[column] not in (None, "")]
-
-    def _is_prose(self, column: int) -> bool:
-        """Most values differ, and have several words or are in a script that needs no spaces."""
-        values = self.values(column)
-        wordy = sum(bool(re.search(r"[^\W\d]\S* +\S|[\u0e00-\U0003ffff]{3}", value)) for value in values)
-        return 2 * wordy > len(values) and 2 * len(set(values)) > len(values)
+        return [str(cells[column]) for cells in self.evidence if cells[column] not in (None, "")]
 
     def _prose(self) -> list[int]:
         labels = [*LABELS, *LIKELY_LABELS, plain_name(self.source.label or "label")]
-        return [n for n, name in enumerate(self.names) if name not in labels and self._is_prose(n)]
+        return [n for n, name in enumerate(self.names) if name not in labels and is_prose(self.values(n))]
 
     def _given_texts(self) -> list[int]:
-        given = [self.find(name, "--text") for name in self.source.settings.text]
-        return given or self.trained("text")
+        return [self.find(name, "--text") for name in self.source.settings.text] or self.trained("text")
 
     def _tuple_texts(self, trained: int) -> list[int]:
         """In Python a pair is written (a, b), and a label follows its texts."""
@@ -130,7 +156,7 @@ class Columns:
         if not self.source.memory or any(self.names) or count not in (1, 2) or trained not in (0, count):
             return []
         numbers = any(all(map(NUMBER.fullmatch, self.values(n))) for n in range(count))
-        label_first = labelled and self._is_prose(count)
+        label_first = labelled and is_prose(self.values(count))
         return [] if numbers or label_first else list(range(count))
 
     def texts(self) -> list[int]:
@@ -150,7 +176,8 @@ class Columns:
     def prompt_and_choices(self) -> list[int]:
         if found := self._given_texts():
             return found
-        choices = [n for n, name in enumerate(self.names) if CHOICE.fullmatch(name)]
+        # A label counts the choices in the order of their names, wherever they stand.
+        choices = [n for *_, n in sorted((len(x), x, n) for n, x in enumerate(self.names) if CHOICE.fullmatch(x))]
         prose = [n for n in self._prose() if n not in choices]
         if choices and (prompt := self.first_of([["sent1"]], "--text") or (prose if len(prose) == 1 else [])):
             return prompt + choices
@@ -158,38 +185,26 @@ class Columns:
             self.refuse("it is not clear which columns hold the prompt and the choices", "--text PROMPT CHOICE...")
         return list(range(prose[0], prose[-1] + 1))
 
-    def _is_id(self, column: int) -> bool:
-        values = self.values(column)
-        return self.names[column] in IDS or (len(set(values)) == len(values) > 20 and all(map(str.isdecimal, values)))
-
-    def _is_digits(self, column: int) -> bool:
-        values = self.values(column)
-        return 2 * sum(bool(re.fullmatch(r"\d([.,]0+)?", value)) for value in values) > len(values)
-
-    def flags(self, among: Sequence[int], rows: Sequence[Row]) -> list[int]:
+    def flags(self, among: Iterable[int]) -> list[int]:
         """The columns that say yes or no. One with a few other values is among them, so that those are reported."""
-
-        def says(column: int) -> bool:
-            values = [str(row.cells[column]).strip().casefold().removesuffix(".0") for row in rows]
-            values = [value for value in values if value not in ("", "none", "nan", "-1")]
-            return sum(value in FLAGS for value in values) > 0.9 * len(values)
-
-        return list(filter(says, among))
+        keys = {n: [label_key(value) for value in self.values(n) if not is_missing(value)] for n in among}
+        return [n for n, own in keys.items() if sum(key in FLAGS for key in own) > 0.9 * len(own)]
 
     def label(self, texts: Sequence[int]) -> int:
         if self.source.label:
-            found = [self.find(self.source.label, "--label")]
-        else:
-            named = self.trained("label") or self.first_of([[name] for name in LABELS], "--label")
-            others = [n for n in range(len(self.names)) if n not in texts and self.values(n) and not self._is_id(n)]
-            likely = [n for n in others if self.names[n] in LIKELY_LABELS or n in self.table.label_names]
-            found = named or likely or others
-        if len(found) > 1 and not any(self.names):
+            return self.find(self.source.label, "--label")
+        layouts = [[name] for name in LABELS + ["accept"] * ("answer" in self.names)]
+        if found := self.trained("label") or self.first_of(layouts, "--label"):
+            return found[0]
+        others = {n: self.values(n) for n, name in enumerate(self.names) if n not in texts and name not in IDS}
+        # Many whole numbers that all differ are ids.
+        others = {n: x for n, x in others.items() if x and not (len(set(x)) == len(x) > 20 and "".join(x).isdecimal())}
+        likely = [n for n in others if self.names[n] in LIKELY_LABELS or self.table.names[n] in self.table.label_names]
+        if len(found := likely or list(others)) > 1 and not any(self.names):
             # CoLA and CODAH have no header, and one column of digits among other codes.
-            found = [n for n in found if self._is_digits(n)]
-        if len(found) != 1 or found[0] in texts:
-            rest = [n for n in range(len(self.names)) if n not in texts]
-            joined = any(re.fullmatch(r"\w+([,;|]\w+)+", value) for n in rest for value in self.values(n))
-            several = f", or {SEVERAL_LABELS}" * (joined or len(self.flags(rest, self.table.sample)) > 1)
+            found = [n for n in found if 2 * sum(label_key(x) in DIGITS for x in others[n]) > len(others[n])]
+        if len(found) != 1:
+            joined = any(re.fullmatch(r"\w+([,;|]\w+)+", value) for n in others for value in others[n])
+            several = f", or {SEVERAL_LABELS}" * (joined or len(self.flags(others)) > 1)
             self.refuse("it is not clear which column holds the label", f"--label{several}")
         return found[0]

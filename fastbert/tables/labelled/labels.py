@@ -6,33 +6,25 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import lru_cache
+from typing import NoReturn
 
 import numpy as np
 
 from fastbert.errors import InputError, require
 from fastbert.tables.labelled.columns import SEVERAL_LABELS
 from fastbert.tables.labelled.source import TaskSource
-from fastbert.tables.labelled.texts import Texts, literal, read_texts
-from fastbert.tables.read.header import NUMBER
+from fastbert.tables.labelled.texts import Texts, read_texts
+from fastbert.tables.read.cells import NUMBER, PLACEHOLDERS, THOUSANDS, label_key
 
 # Its square, summed over a batch, must fit in fp32.
 LARGEST = 1e15
-THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-# What data sets put where a row has no label, as `label_key` spells it.
-PLACEHOLDERS = frozenset(["-1", "-100", "-", "--", "?", "na", "n/a", "null", "\\n"])
+MARKED_TAG = re.compile(r"o|[bieslum]-.+|.+-[bieslum]")
 YES = frozenset(["1", "+1", "+", "true", "t", "yes", "y", "positive", "pos", "relevant", "label_1", "是"])
 NO = frozenset(["0", "-1", "-", "false", "f", "no", "n", "negative", "neg", "irrelevant", "label_0", "否"])
-# What stands between joined labels. The first that a file has is its separator.
-SEPARATORS = "|\n;\N{FULLWIDTH SEMICOLON},\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}"
+# What stands between joined labels.
+SEPARATORS = "|\n;,\N{IDEOGRAPHIC COMMA}"
+FULL_WIDTH = str.maketrans(";,", "\N{FULLWIDTH SEMICOLON}\N{FULLWIDTH COMMA}")
 log = logging.getLogger(__name__)
-
-
-@lru_cache(maxsize=4096)
-def label_key(label: str) -> str:
-    """The same for all spellings of a label. A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
-    plain = " ".join(unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-").casefold().split())
-    return plain if THOUSANDS.fullmatch(plain) else re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain)
 
 
 def count_labels(labels: Iterable[str]) -> dict[str, int]:
@@ -64,17 +56,14 @@ def plainly_positive(names: Sequence[str]) -> int | None:
     return None
 
 
-def split_labels(text: str, separator: str) -> list[str]:
+def split_labels(text: str, marks: str) -> list[str]:
     """Chinese is typed with full-width and plain marks alike."""
-    alike = [mark for mark in SEPARATORS if label_key(mark) == label_key(separator) != ""] or [separator]
-    return [label for part in re.split("|".join(map(re.escape, alike)), text) if (label := part.strip())]
+    return list(filter(None, map(str.strip, re.split(f"[{re.escape(marks + marks.translate(FULL_WIDTH))}]", text))))
 
 
 def _refuse_label_sets(rows: Sequence[Texts], source: TaskSource) -> None:
     """Each combination of labels would become a class."""
-    first = {label_key(row.label): row for row in reversed(rows)}
-    suspects = [key for key in first if isinstance(found := literal(key), list) and len(found) > 1]
-    suspects = suspects if all(key.startswith(("[", "{")) for key in first) else []
+    first, suspects = {row.label.casefold(): row for row in reversed(rows)}, list[str]()
     for mark in [*SEPARATORS, " "]:
         parts = {key: split_labels(key, mark) for key in first}
         joined = [key for key, own in parts.items() if len(own) > 1]
@@ -84,11 +73,27 @@ def _refuse_label_sets(rows: Sequence[Texts], source: TaskSource) -> None:
         fewer = mark != " " and varied and len({part for own in parts.values() for part in own}) < len(first)
         suspects += joined if fewer else of_classes if 2 * len(of_classes) > len(joined) + 2 * (mark == " ") else []
     if suspects:
-        row = first[suspects[-1]]
-        raise InputError(
-            f"{source.name}, {row.where}: {row.label[:80]!r} looks like several labels: {SEVERAL_LABELS}. "
-            "If it is one class, list the classes with --label_names"
-        )
+        row, advice = first[suspects[-1]], f"{SEVERAL_LABELS}. If it is one class, list the classes with --label_names"
+        raise InputError(f"{source.name}, {row.where}: {row.label[:80]!r} looks like several labels: {advice}")
+
+
+def check_classes(uses: Sequence[tuple[str, str]], source: TaskSource) -> None:
+    """From where each label stands and its text: stops at a stray word or at scores, which would become classes."""
+    if not source.training or source.label_names:
+        return
+    counts, first = Counter(label_key(label) for _, label in uses), {label_key(x): (w, x) for w, x in reversed(uses)}
+
+    def refuse(key: str, problem: str) -> NoReturn:
+        raise InputError(f"{source.name}, {first[key][0]}: {first[key][1][:80]!r} {problem}")
+
+    for form in (NUMBER, MARKED_TAG) if not source.settings.no_label else ():
+        strays = [key for key in counts if not form.fullmatch(key)]
+        if 0 < 10 * len(strays) < len(uses) and len(counts) > len(strays) + 1 and all(counts[x] == 1 for x in strays):
+            refuse(strays[0], "is unlike the other labels: mend it, give it to --no_label, or --no_label '' to keep it")
+    values = {key: _number(key) for key in counts if NUMBER.fullmatch(key)}
+    fraction = next((key for key, value in values.items() if not value.is_integer()), None)
+    if fraction and len(values) > (3 if max(map(abs, values.values())) <= 1 else 20):
+        refuse(fraction, f"is one of {len(values):,} numbers: use --task regress, or list the classes in --label_names")
 
 
 def declared_absent(source: TaskSource) -> set[str]:
@@ -132,8 +137,7 @@ def named(label: str, where: str, source: TaskSource) -> str:
 def read_classes(source: TaskSource) -> Iterable[Texts]:
     if not source.labelled:
         return read_texts(source)
-    rows, absent = list(read_texts(source)), declared_absent(source)
-    known = set(map(label_key, [*source.model_labels, *source.label_names]))
+    rows, absent, known = list(read_texts(source)), declared_absent(source), source.known_labels
     if source.training and not known:
         _refuse_label_sets(rows, source)
     if not absent:
@@ -141,12 +145,15 @@ def read_classes(source: TaskSource) -> Iterable[Texts]:
         absent = _placeholders_among({row.label for row in rows}, source) if guess else set(PLACEHOLDERS - known)
         if not source.training and "none" not in known and all(map(NUMBER.fullmatch, known)):
             absent.add("none")
-    kept = []
+    # Classes such as 1, 1.5 and 2 are their own names.
+    keys, kept = {label_key(row.label) for row in rows} - absent, []
+    own = keys <= known and any(re.fullmatch(r"-?\d*[.,]\d+", name) for name in map(label_key, source.label_names))
     for row in rows:
-        if label_key(row.label) not in absent and (label := named(row.label, row.where, source)):
+        if label_key(row.label) not in absent and (label := row.label if own else named(row.label, row.where, source)):
             kept.append(row._replace(label=label))
         else:
             source.note(f"rows with no label but {row.label!r}, left out (see --no_label)", row.where)
+    check_classes([(row.where, row.label) for row in kept], source)
     return kept
 
 
@@ -220,16 +227,20 @@ def read_numbers(source: TaskSource) -> Iterable[Texts]:
 
 def _with_numbers(source: TaskSource, rows: Sequence[Texts]) -> Iterator[Texts]:
     """The rows whose labels are numbers, spelled as Python reads them."""
-    commas = any("," in row.label and not THOUSANDS.fullmatch(row.label) for row in rows)
-    source.remember(decimal_comma=commas)
-    absent, commas = declared_absent(source), commas or source.options.decimal_comma
+    marks = {x for row in rows for x in ".," if x in row.label and not THOUSANDS.fullmatch(row.label)}
+    source.remember(decimal_comma="," in marks)
+    # Beside 350, and with nothing else to show what a point is, 1.200 may be twelve hundred.
+    large = source.suffix in (".csv", ".tsv", ".txt") and any(re.fullmatch(r"-?\d{2,}", row.label) for row in rows)
+    marks = (marks or ({"."} if not large else set())) | ({","} if source.options.decimal_comma else set())
+    absent = declared_absent(source)
     for row in rows:
         label = unicodedata.normalize("NFKC", row.label).replace("\N{MINUS SIGN}", "-")
         if not any(map(str.isdigit, label)) or label_key(label) in absent:
             source.note("rows whose label is no number, left out", row.where)
             continue
-        where, unclear = f"{source.name}, {row.where}", "," in label and THOUSANDS.fullmatch(label) and not commas
+        where, unclear = f"{source.name}, {row.where}", THOUSANDS.fullmatch(label) and label[-4] not in marks
+        mark = "comma" if "," in label else "point"
         require(NUMBER.fullmatch(label), f"{where}: {label!r} is not a plain number")
         require(abs(_number(label)) < LARGEST, f"{where}: {label} is beyond {LARGEST:g}; scale the labels down")
-        require(not unclear, f"{where}: the comma in {label!r} may mark thousands or decimals; write it with none")
+        require(not unclear, f"{where}: the {mark} in {label!r} may mark thousands or decimals: drop it, or add a 0")
         yield row._replace(label=label.replace(",", "."))

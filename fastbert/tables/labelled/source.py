@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fastbert.errors import InputError
 from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.settings import LabelSettings, TextSettings
+from fastbert.tables.read.cells import label_key
 from fastbert.tables.read.sources import Source
 
 if TYPE_CHECKING:
@@ -48,11 +49,15 @@ class TaskSource(Source):
             self.options = replace(self.options, **found)
 
     def heldout_part(self) -> "TaskSource":
-        """The source of the rows that are set aside from this one."""
+        """The source of the rows that are set aside from this one. It has a tally of its own."""
         part = copy.copy(self)
         part.name, part.training, part.counts, part.first = f"{self.name}, held out", False, Counter(), {}
         part.tokens = part.unknown_tokens = 0
         return part
+
+    @property
+    def known_labels(self) -> set[str]:
+        return set(map(label_key, [*self.model_labels, *self.label_names]))
 
     def count_tokens(self, inputs: "Inputs", splitter: "Splitter") -> None:
         self.tokens += inputs.text_tokens

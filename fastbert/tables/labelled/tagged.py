@@ -2,21 +2,25 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby, islice, pairwise
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from fastbert.data.corpus.words import HAN
-from fastbert.errors import require
+from fastbert.errors import InputError, require
 from fastbert.tables.labelled.columns import Columns
-from fastbert.tables.labelled.labels import declared_absent, label_key, named
+from fastbert.tables.labelled.labels import MARKED_TAG, check_classes, declared_absent, named
 from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.source import TaskSource
-from fastbert.tables.labelled.spans import SPAN_COLUMNS, Span, holds_spans, read_spans, tags_of
-from fastbert.tables.read.files import SAMPLE_ROWS, read_lines
-from fastbert.tables.read.table import RECORD_FORMATS, Row
+from fastbert.tables.labelled.spans import SPAN_COLUMNS, Span, counts_utf16, holds_spans, read_spans, tags_of
+from fastbert.tables.labelled.texts import literal
+from fastbert.tables.read.cells import label_key
+from fastbert.tables.read.files import WORKBOOKS, read_lines
+from fastbert.tables.read.table import Row
 
 CHINESE = f"[{HAN}]"
 # Kana, Hangul and Thai, each with its marks. Entities in them often start or end where there is no space.
@@ -25,8 +29,11 @@ UNSPACED = (
 )
 # Links, @names and #tags. Tagged piece by piece, they would teach that the names in them are no entities.
 HANDLE = re.compile(r"(?<![\w@#])(https?://[!-~]*[A-Za-z0-9/]|[@#][A-Za-z0-9_]++(?!\w))")
-ENDS_WITH_TAG = re.compile(r"[ \t](O|[BIESLUM]-\S+|\S+-[BIESLUM])\s*$")
+TAGGED_LINE = re.compile(r"[ \t](O|[BIESLUM]-\S+|\S+-[BIESLUM])\s*$|^\d+(\t[^\t]+){2}\t[A-Z_]+(\t[^\t]+){6}$")
+LISTS_IN_CELLS = re.compile(r"""\[\s*([\[(]\s*\d+\s*,|{\s*["'])|\[["'][^]]*["']\]"?[,;\t]"?\[""")
 COMMENT = re.compile(r"-DOCSTART-|# \S+ = ")
+# Where lines are numbered, as in CoNLL-U: a comment, a contraction whose words follow, or a word that is left out.
+NO_WORD = re.compile(r"#.*|\d+[-.]\d+")
 
 
 class Sentence(NamedTuple):
@@ -86,56 +93,60 @@ def _cuts_a_handle(text: str, spans: Sequence[Span]) -> bool:
     return any(not edges.isdisjoint(range(found.start() + 1, found.end())) for found in HANDLE.finditer(text))
 
 
-def _column(source: TaskSource, role: str, wanted: str | None, width: int) -> int:
-    """Of a CoNLL file: by default the word is first and the tag last, or where training had them."""
-    usual, options = {"text": 0, "label": -1}[role], source.options
-    if wanted:
-        require(wanted.isdecimal() and int(wanted), f"--{role} {wanted}: number a CoNLL column, from 1")
-        return usual if role == "label" and int(wanted) == width else int(wanted) - 1
-    [trained] = options.column_numbers.get(role) or [usual]
-    require(
-        trained == usual or width in (1, options.width),
-        f"{source.name} has {width} columns, and training read column {trained + 1} of {options.width}: give --{role}",
-    )
-    return trained if width > 1 else usual
+def _column(source: TaskSource, role: str, wanted: str | None, usual: int, width: int) -> int:
+    """Of a CoNLL file: the flag's, or training's. Saved with the model, 0 and -1 stand for any file's usual ones."""
+    mark, options = {"text": 0, "label": -1}[role], source.options
+    require(not wanted or (wanted.isdecimal() and int(wanted)), f"--{role} {wanted}: number a CoNLL column, from 1")
+    [column] = [int(wanted) - 1] if wanted else options.column_numbers.get(role) or [mark]
+    differs = f"{source.name} has {width} columns, and training read column {column + 1} of {options.width}"
+    require(wanted or column == mark or width in (1, options.width), f"{differs}: give --{role}")
+    column = usual if not wanted and (column == mark or width == 1) else column
+    require(column < width, f"{source.name} has no column {column + 1}")
+    source.remember(column_numbers=options.column_numbers | {role: [mark if column == usual else column]}, width=width)
+    return column
 
 
-def _fields(line: str) -> list[str]:
-    # Not split(): an ideographic or a no-break space can be a word.
-    fields = line.rstrip("\n\t ").split("\t") if "\t" in line.rstrip() else line.replace("\t", " ").split(" ")
-    return [field.strip(" \n") for field in fields if field.strip(" \n") or "\t" in line.rstrip()]
+def _lines(source: TaskSource, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and fields. Between sentences it has none."""
+    for number, line in enumerate(read_lines(path, source.settings.encoding), 1):
+        # Not split(): an ideographic or a no-break space can be a word.
+        fields = line.rstrip("\n\t ").split("\t") if "\t" in line.rstrip() else re.findall(r"[^ \t\n]+", line)
+        if fields[1:] and all(re.fullmatch('".+"', field) for field in fields):
+            fields = [field[1:-1].replace('""', '"') for field in fields]
+        yield number, [field.strip(" ") for field in fields] if line.strip() and not COMMENT.match(line) else []
 
 
-def _blocks(source: TaskSource) -> Iterator[tuple[str, Sequence[list[str]]]]:
-    """Where each sentence of a CoNLL file begins, and its lines' fields."""
-    for path in source.files:
-        lines = enumerate(read_lines(path, source.settings.encoding), 1)
-        for filled, block in groupby(lines, lambda entry: bool(entry[1].strip()) and not COMMENT.match(entry[1])):
-            if filled:
-                numbers, rows = zip(*((number, _fields(line)) for number, line in block), strict=True)
-                yield source.locate(path, f"line {numbers[0]}"), rows
-
-
-def _conll(source: TaskSource) -> Iterator[Sentence]:
-    for number, (where, rows) in enumerate(_blocks(source)):
-        width = max(map(len, rows))
-        if number == 0:
-            word = _column(source, "text", next(iter(source.settings.text), None), width)
-            tag = _column(source, "label", source.label, width) if source.labelled else -1
-            source.remember(column_numbers={"text": [word], "label": [tag]}, width=width)
-        require(max(word, tag) < width, f"{source.name}, {where}: there is no column {max(word, tag) + 1}")
-        words = [row[word] if word < len(row) else "" for row in rows]
-        yield _from_words(where, {"row": number}, words, [row[tag] if len(row) == width > 1 else "" for row in rows])
+def _conll(source: TaskSource, path: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Where each sentence begins, its words and its tags. All the lines decide which columns those are."""
+    widths, marked, numbered, last = Counter[int](), Counter[int](), True, 0
+    for fields in (fields for _, fields in _lines(source, path) if fields):
+        widths[len(fields)] += not fields[0].startswith("#")
+        marked.update(n for n, field in enumerate(fields) if MARKED_TAG.fullmatch(field.lower()))
+        if numbered and not NO_WORD.fullmatch(fields[0]):
+            last = int(fields[0]) if fields[0] in ("0", "1") else last + 1
+            numbered = fields[0] == str(last)
+    width = max(widths, key=lambda width: (widths[width], width), default=1)
+    numbered = numbered and width > 1 and widths[width] > 0
+    word = _column(source, "text", next(iter(source.settings.text), None), int(numbered), width)
+    usual = 3 if numbered and width == 10 else width - 1
+    tag = _column(source, "label", source.label, usual, width) if source.labelled else usual
+    if source.labelled and not source.label and tag == usual:
+        for n in (n for n, count in marked.items() if count > 0.9 * widths.total() > 2 * marked[tag]):
+            raise InputError(f"{path}: the tags seem to be in column {n + 1}, not {tag + 1}: give --text and --label")
+    lines = (x for x in _lines(source, path) if not (numbered and x[1] and NO_WORD.fullmatch(x[1][0])))
+    for block in (list(block) for filled, block in groupby(lines, lambda line: bool(line[1])) if filled):
+        words = [row[word] if word < len(row) else "" for _, row in block]
+        tags = [row[tag] if len(row) == width and tag != word else "" for _, row in block]
+        yield source.locate(path, f"line {block[0][0]}"), words, tags
 
 
 def _span_column(columns: Columns) -> list[int]:
-    flag, sample = columns.source.label, columns.table.sample
+    flag, rows = columns.source.label, columns.held
     named = [columns.names.index(name) for name in SPAN_COLUMNS if name in columns.names]
     wanted = [columns.find(flag, "--label")] if flag else [*columns.trained("label"), *named]
     wanted = wanted or ([] if any(columns.names) else [len(columns.names) - 1])
-    found = [n for n in wanted if any(holds_spans(row.cells[n]) for row in sample)]
-    # The first rows may have no entity.
-    found = found or [n for n in wanted if all(row.cells[n] in ([], "[]") for row in sample)]
+    found = [n for n in wanted if any(holds_spans(row.cells[n]) for row in rows)]
+    found = found or [n for n in wanted if all(row.cells[n] in ([], "[]") for row in rows)]
     has_words = any(name in columns.names for name in ("tokens", "words")) and "nertags" in columns.names
     return found[:1] if flag or not has_words else []
 
@@ -144,12 +155,12 @@ def _with_spans(source: TaskSource, columns: Columns, label: list[int]) -> Itera
     texts = columns.texts() if any(columns.names) or source.settings.text else [0]
     require(len(texts) == 1, f"{source.name}: spans count the characters of one text: choose it with --text")
     columns.settle(texts, label)
-    rows = []
-    for row in columns.table.rows:
-        if row.cells[label[0]] is None:
+    rows, cells = [], [(_raw_text(source, row, texts), row.cells[label[0]]) for row in columns.held]
+    utf16 = counts_utf16(cells)
+    for row, (text, cell) in zip(columns.held, cells, strict=True):
+        if cell is None:
             source.note("texts whose entities are missing, taken to have none", row.where)
-        text = _raw_text(source, row, texts)
-        spans = sorted(set(read_spans(source, row.where, text, row.cells[label[0]])))
+        spans = sorted(set(read_spans(source, row.where, text, cell, utf16)))
         rows.append((row.where, columns.identity(row), text, spans))
     source.remember(from_spans=True, whole_handles=not any(_cuts_a_handle(text, spans) for *_, text, spans in rows))
     for where, identity, text, spans in rows:
@@ -161,9 +172,8 @@ def _with_spans(source: TaskSource, columns: Columns, label: list[int]) -> Itera
 
 def _records(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
     # In Python, a sentence may be the tuple (words, tags).
-    first, second = (
-        (["1"], ["2"]) if columns.names == ["", ""] and isinstance(columns.table.sample[0].cells[0], list) else ([], [])
-    )
+    pairs = columns.names == ["", ""] and isinstance(columns.held[0].cells[0], list)
+    first, second = (["1"], ["2"]) if pairs else ([], [])
     words = columns.named(source.settings.text[:1] or first, "text", [["tokens"], ["words"], ["text"], ["sentence"]])
     layouts, given = [["ner_tags"], ["tags"], ["labels"], ["ner"]], [source.label] if source.label else second
     tags = columns.named(given, "label", layouts) if source.labelled else []
@@ -173,7 +183,7 @@ def _records(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
         if isinstance(row.cells[words[0]], str) and not tags:
             yield _from_row(source, columns, row, words)
             continue
-        where, lists = row.where, [row.cells[column] or [] for column in words + tags]
+        where, lists = row.where, [literal(row.cells[column]) or [] for column in words + tags]
         refusal = f"{source.name}, {where}: words and tags must be lists, or a text must have `entities` with spans"
         require(all(isinstance(x, list) for x in lists), refusal)
         texts = [[source.text(value, where) for value in values] for values in lists]
@@ -190,37 +200,38 @@ def _in_text(sentence: Sentence, text: Any) -> Sentence:
     return sentence
 
 
-def _raw_texts(source: TaskSource, columns: Columns) -> Iterator[Sentence]:
+def _is_conll(source: TaskSource) -> bool:
+    if source.suffix not in (".txt", ".tsv", ".csv"):
+        return not source.has_records and source.suffix not in WORKBOOKS
+    lines = (line for path in source.files for line in read_lines(path, source.settings.encoding) if line.strip())
+    if source.labelled:
+        return not any(map(LISTS_IN_CELLS.search, lines))
+    return sum(1 if TAGGED_LINE.search(line) else -1 for line in lines if line[0] != "#") > 0
+
+
+def _sentences(source: TaskSource) -> Iterator[Sentence]:
+    source.keeps_spaces = True
+    if _is_conll(source):
+        found = enumerate(sentence for path in source.files for sentence in _conll(source, path))
+        return (_from_words(where, {"row": number}, words, tags) for number, (where, words, tags) in found)
+    columns = Columns(source)
+    if source.labelled and (label := _span_column(columns)):
+        return _with_spans(source, columns, label)
+    if source.has_records or source.labelled:
+        return _records(source, columns)
     columns.settle(texts := columns.texts(), [])
     return (_from_row(source, columns, row, texts) for row in columns.table.rows)
 
 
-def _is_conll(source: TaskSource) -> bool:
-    if source.suffix not in (".txt", ".tsv", ".csv"):
-        return True
-    lines = list(islice(filter(str.strip, read_lines(source.files[0], source.settings.encoding)), SAMPLE_ROWS))
-    if source.labelled:
-        return not any(re.search(r"\[\s*([\[(]\s*\d+\s*,|{\s*[\"'])", line) for line in lines)
-    return 2 * sum(bool(ENDS_WITH_TAG.search(line)) for line in lines) > len(lines)
-
-
-def read_sentences(source: TaskSource) -> Iterator[Sentence]:
-    has_records, source.keeps_spaces = source.memory or source.suffix in RECORD_FORMATS, True
-    if not has_records and _is_conll(source):
-        sentences = _conll(source)
-    else:
-        columns = Columns(source)
-        if source.labelled and (label := _span_column(columns)):
-            sentences = _with_spans(source, columns, label)
-        else:
-            sentences = (_records if has_records or source.labelled else _raw_texts)(source, columns)
+def read_sentences(source: TaskSource) -> Iterable[Sentence]:
     if not source.labelled:
-        yield from sentences
-        return
-    absent = declared_absent(source) or {"-1", "-100"}
-    for sentence in sentences:
+        return _sentences(source)
+    absent, kept = declared_absent(source) or {"-1", "-100"}, []
+    for sentence in _sentences(source):
         tags = ["" if label_key(tag) in absent else named(tag, sentence.where, source) for tag in sentence.tags]
         if len(tags) == len(sentence.words) > 0 and all(tags):
-            yield sentence._replace(tags=tags)
+            kept.append(sentence._replace(tags=tags))
         else:
             source.note("sentences that lack a tag for each word, left out", sentence.where)
+    check_classes([(sentence.where, tag) for sentence in kept for tag in sentence.tags], source)
+    return kept

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from fastbert.errors import InputError
 from fastbert.tables.labelled.columns import SEVERAL_LABELS, Columns
 from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.read.cells import NO_VALUE, label_key
 
-# What pandas and spreadsheets write where a value is missing.
-NO_VALUE = re.compile(r"|nan|NaN|<NA>|#N/A|#[A-Z/0]+[!?]")
+# As JSON, Python or NumPy prints one. "[a]" is a name.
+PRINTED_LIST = re.compile(r"""[\[{](['"].*|[\d.\s]*|.*,.*)[\]}]""", re.DOTALL)
 
 
 class Texts(NamedTuple):
@@ -45,7 +46,7 @@ def literal(cell: Any) -> Any:
 
 def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:
     """With no labels to read, every row is kept."""
-    columns = Columns(source)
+    columns, known = Columns(source), source.known_labels
     wanted = columns.prompt_and_choices() if choices else columns.texts()
     label = [columns.label(wanted)] if source.labelled else []
     # SWAG's endings all go on from the words in `sent2`.
@@ -55,13 +56,19 @@ def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:
         where, cells = row.where, row.cells
         values = [cells[n] if choices and isinstance(cells[n], list) else [cells[n]] for n in wanted]
         first, *others = [source.text(value, where, spaces=True) for value in chain(*values)] or [""]
-        if label and not choices and isinstance(cells[label[0]], list | dict):
-            raise InputError(f"{source.name}, {where}: found a list in place of one label: {SEVERAL_LABELS}")
-        start, answer = (source.text(cells[found[0]], where) if found else "" for found in (opening, label))
+        start = source.text(cells[opening[0]], where) if opening else ""
+        answer = cells[label[0]] if label else ""
+        if isinstance(answer, str) and PRINTED_LIST.fullmatch(answer) and label_key(answer) not in known:
+            answer = literal(answer)
+        if isinstance(answer, dict) or (isinstance(answer, list) and answer[1:]):
+            advice = SEVERAL_LABELS + ". If it is one class, give --label_names" * isinstance(cells[label[0]], str)
+            raise InputError(f"{source.name}, {where}: found a list in place of one label: {advice}")
+        # Annotation tools write one class as a list of one.
+        answer = source.text(next(iter(answer), None) if isinstance(answer, list) else answer, where)
         texts = [first, *(f"{start} {text.strip()}" if start and text else text for text in others)]
         if source.labelled and (NO_VALUE.fullmatch(answer) or not any(texts)):
             source.note(f"rows with no {'label' if any(texts) else 'text'}, left out", where)
             continue
-        if not choices and not all(texts):
+        if not all(texts):
             source.note("rows with an empty text", where)
         yield Texts(where, columns.identity(row), texts, answer)

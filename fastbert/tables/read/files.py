@@ -27,6 +27,8 @@ BYTE_ORDER_MARKS = {
 }
 ENCODING_ADVICE = "name its encoding with --encoding (such as gbk, big5 or cp1252), or leave it out"
 DECOMPRESSORS = (".gz", ".bz2", ".xz", ".zst")
+PARQUET, ARROW, JSON = (".parquet", ".pq"), (".arrow", ".feather"), (".jsonl", ".ndjson", ".json")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SAMPLE_ROWS = 200
 # `datasets` writes these beside its data. The caches hold other versions of the same rows.
 DATASETS_FILE = re.compile(r"state\.json|dataset_(dict|info)\.json|cache-.*\.arrow")

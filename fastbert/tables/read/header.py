@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from statistics import multimode
 
 from fastbert.errors import InputError
+from fastbert.tables.read.cells import NUMBER, is_missing, is_prose, plain_name
 
 HEADER_WITHIN_ROWS = 20
-NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-NO_VALUE = re.compile(r"|-+|\?|na|n/a|nan|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
 USUAL_NAME = re.compile(
     "(text|sentence|question|label|tweet|review|comment|message|title|body|content|document|utterance|query|passage"
     "|context|premise|hypothesis|description|answer|target|class|category|sentiment|intent|rating|score|tag|id|idx|index"
@@ -17,13 +17,8 @@ USUAL_NAME = re.compile(
 )
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
-
-
-def usual_width(rows: Sequence[Sized]) -> int:
-    widths = Counter(map(len, rows))
-    return max(widths, key=lambda width: (widths[width], width), default=0)
+def usual_width(widths: Iterable[int]) -> int:
+    return max(multimode(widths), default=0)
 
 
 def _is_wordy(cell: str) -> bool:
@@ -54,11 +49,6 @@ class Names:
         return len(named) if len(named) > 1 or not any(len(cell.split()) > 2 for cell in cells) else 0
 
 
-def _is_prose(values: list[str]) -> bool:
-    long = sum(" " in value or _is_wordy(value) or not value.isascii() for value in values)
-    return 2 * long > len(values) and 2 * len(set(values)) > len(values)
-
-
 def _is_header(top: list[str], below: list[list[str]], names: Names) -> bool | None:
     """Weighs the signs that `top` is unlike the rows below against those that it is like them. None if both or none."""
     below = [row for row in below if row != top]
@@ -73,10 +63,10 @@ def _is_header(top: list[str], below: list[list[str]], names: Names) -> bool | N
     terse = not any(" " in cell for cell in top if not names.is_name(cell))
     for cell, values in columns:
         is_name = names.is_name(cell)
-        recurs = cell.casefold() in map(str.casefold, values) and not (is_name and _is_prose(values))
+        recurs = cell.casefold() in map(str.casefold, values) and not (is_name and is_prose(values))
         if recurs or (not is_name and (NUMBER.fullmatch(cell) or _is_wordy(cell))):
             like = True
-        if recurs or NUMBER.fullmatch(cell) or NO_VALUE.fullmatch(cell):
+        if recurs or NUMBER.fullmatch(cell) or is_missing(cell):
             continue
         named += is_name
         numbers = sum(bool(NUMBER.fullmatch(value)) for value in values)
@@ -84,7 +74,7 @@ def _is_header(top: list[str], below: list[list[str]], names: Names) -> bool | N
         # Where no value stands alone, one that is new is unlikely to be of their kind.
         over_classes = len(values) >= 20 and min(Counter(values).values()) > 1
         # A name such as "text" is no class if its column does not hold classes.
-        over_texts = is_name and (_is_prose(values) or (terse and len(set(values)) > max(3, 0.9 * len(values))))
+        over_texts = is_name and (is_prose(values) or (terse and len(set(values)) > max(3, 0.9 * len(values))))
         unlike |= over_numbers or over_texts or names.is_sure(cell) or (over_classes and terse)
         hint |= is_name or over_classes
     if named > 1 and (unlike or (terse and not like)):
@@ -99,7 +89,7 @@ def find_header(path: Path, rows: list[list[str]], names: Names, header: bool | 
     filled = [number for number, cells in enumerate(rows) if any(cells)]
     if header is False or not filled:
         return None
-    width = usual_width([rows[number] for number in filled])
+    width = usual_width(len(rows[number]) for number in filled)
 
     def is_title(cells: list[str]) -> bool:
         """A title has one cell, at the left. A header may lack a name there, above pandas' index."""

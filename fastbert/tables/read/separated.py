@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastbert.data.settings import DELIMITERS, TableSettings
 from fastbert.errors import InputError
@@ -19,20 +19,6 @@ DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 CODE_FENCE = re.compile(r"```\w*\s*")  # Around a table that was pasted from Markdown.
 # The csv module needs a delimiter even for one column. No text holds this noncharacter.
 NO_DELIMITER = "\U0010ffff"
-
-
-class Cells(NamedTuple):
-    line: int
-    cells: list[str]
-    """Empty for a blank line."""
-
-
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool, skips_spaces: bool = True) -> Iterator[list[str]]:
-    csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(
-        lines, delimiter=delimiter or NO_DELIMITER, quoting=quoting, skipinitialspace=skips_spaces, strict=True
-    )
 
 
 def _parse(
@@ -50,8 +36,10 @@ def _parse(
             taken.append(line)
             yield line
 
-    rows = _reader(tap(), delimiter, quoted, skips_spaces)
-    number = 1
+    csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    dialect: dict[str, Any] = {"delimiter": delimiter or NO_DELIMITER, "skipinitialspace": skips_spaces, "strict": True}
+    rows, number = csv.reader(tap(), quoting=quoting, **dialect), 1
     while True:
         try:
             cells = next(rows)
@@ -76,7 +64,7 @@ def _sample_rows(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _evenness(rows: list[list[str]]) -> float:
-    width = usual_width(rows)
+    width = usual_width(map(len, rows))
     return sum(len(row) == width for row in rows) / max(len(rows), 1)
 
 
@@ -191,23 +179,20 @@ def read_cells(
     fewest_columns: int,
     note: Callable[[str, int], None],
     keep_spaces: bool = False,
-) -> Iterator[Cells]:
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells. A blank line has none."""
     lines = take_sample(filter(str.strip, read_lines(path, settings.encoding)), len)
-    if settings.delimiter is None:
-        delimiter = _find_delimiter(path, lines, names, fewest_columns, settings.header)
-    else:
-        delimiter = DELIMITERS.get(settings.delimiter, settings.delimiter)
-    quoted = settings.quoted
+    given, quoted, encoding, header = settings.delimiter, settings.quoted, settings.encoding, settings.header
+    delimiter = DELIMITERS.get(given, given) if given else _find_delimiter(path, lines, names, fewest_columns, header)
     if quoted is None:
-        quoted = _is_quoted(path, settings.encoding, delimiter, usual_width(_sample_rows(lines, delimiter)), note)
+        quoted = _is_quoted(path, encoding, delimiter, usual_width(map(len, _sample_rows(lines, delimiter))), note)
     # In `a, "b"` the space is no part of the cell.
-    skips_spaces = not keep_spaces or (quoted and any(f'{delimiter} "' in line for line in lines))
-    for number, taken, cells in _parse(read_lines(path, settings.encoding), delimiter, quoted, skips_spaces):
+    exact = _parse(read_lines(path, encoding), delimiter, quoted, skips_spaces=False)
+    skips_spaces = not keep_spaces or (quoted and any(x.startswith(' "') for *_, row in exact for x in row or ()))
+    for number, taken, cells in _parse(read_lines(path, encoding), delimiter, quoted, skips_spaces):
         if cells is None:
             raise InputError(
                 f"{path}, line {number}: its quotes do not pair up: mend them, or give --quoted false if they are text"
             )
-        if delimiter and CODE_FENCE.fullmatch(taken[0]):
-            continue
-        blank = not taken[0].strip() and len(cells) < 2
-        yield Cells(number, [] if blank else [cell if keep_spaces and cell.strip() else cell.strip() for cell in cells])
+        if not (delimiter and CODE_FENCE.fullmatch(taken[0])):
+            yield number, cells if taken[0].strip() or cells[1:] else []

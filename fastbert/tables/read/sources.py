@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from fastbert.data.settings import TableSettings
 from fastbert.errors import require
-from fastbert.tables.read.files import extension, files_under, matches
+from fastbert.tables.read.files import ARROW, JSON, PARQUET, extension, files_under, matches
 from fastbert.tables.read.structured import Records, memory_records
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ DEV = ("validation", "dev", "valid", "val", "eval")
 SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join([*TRAIN, *DEV, 'test'])})(?![a-z])(?:_[a-z]+)?")
 HUB_FILE = re.compile(r"(?!data-)(.+)-\d{5}-of-\d{5}")
 NO_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\..*)?|_.*|.*\.(md|py)", re.IGNORECASE)
-TABLE_FILE = re.compile(r".*\.(csv|tsv|txt|jsonl?|parquet|arrow|conll)(\.\w+)?")
+TABLE_FILE = re.compile(r".*\.(csv|tsv|txt|jsonl?|parquet|arrow|xlsx|conllu?)(\.\w+)?")
 
 
 class Source:
@@ -40,10 +40,14 @@ class Source:
         """Whether the cells of a CSV file keep the spaces at their ends, as character offsets need."""
         self.files: list[Path] = []
         self.memory: Records | None = None
+        self.suffix, self.has_records = "", True
+        """The first file's, such as ".csv" for a.CSV.gz, and whether values come with their types."""
         if names := named_paths(data):
             self.name = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
             found = (file for name in names for match in matches(name) for file in _split_files(match, splits))
             self.files = list({file.resolve(): file for file in found}.values())
+            self.suffix = extension(self.files[0])
+            self.has_records = self.suffix in PARQUET + ARROW + JSON
             return
         self.name = flag
         if isinstance(data, Mapping) and data and all(hasattr(split, "features") for split in data.values()):
@@ -51,11 +55,6 @@ class Source:
         if isinstance(data, list) and data and all(map(_is_table_file, data)):
             require(False, f"{flag} is a list of strings, which are texts: to read those files, give each as a Path")
         self.memory = memory_records(data, flag)
-
-    @property
-    def suffix(self) -> str:
-        """Of the first file, such as ".csv" for a.CSV.gz. Empty for data in memory."""
-        return extension(self.files[0]) if self.files else ""
 
     def fingerprint(self) -> str:
         """Of the content alone. For one file it is the file's SHA-256."""
@@ -95,25 +94,6 @@ def named_paths(data: Any) -> list[str]:
         return [os.fspath(data)]
     several = isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data)
     return list(map(os.fspath, data)) if several and any(isinstance(item, os.PathLike) for item in data) else []
-
-
-def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
-    """Each file that the names, folders and globs cover, once, in a fixed order. Nothing from `output`."""
-    found: dict[Path, Path] = {}
-    output = output.resolve()
-    for pattern in patterns:
-        files = {file.resolve(): file for match in matches(pattern) for file in _prose_files(match)}
-        files = {real: file for real, file in files.items() if not real.is_relative_to(output)}
-        require(files, f"{pattern} holds no files outside the --output folder")
-        found |= files
-    return list(found.values())
-
-
-def _prose_files(path: Path) -> list[Path]:
-    """A data set from the hub comes with a README and the like, which are not its text."""
-    files = list(files_under(path))
-    from_hub = path.is_dir() and any(extension(file) in (".parquet", ".arrow") for file in files)
-    return [file for file in files if not (from_hub and NO_DATA.fullmatch(file.name))]
 
 
 def _is_table_file(item: Any) -> bool:

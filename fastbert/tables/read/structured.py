@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from fastbert.errors import InputError, first_line, require
+from fastbert.tables.read.cells import plain_name
 from fastbert.tables.read.files import extension, open_bytes, open_text, read_lines
 
 LARGEST_JSON = 250_000_000
@@ -79,6 +81,20 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     return _numbered("record", records)
 
 
+def workbook_cells(path: Path, fewest_columns: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row of the one sheet that is wide enough, with its number."""
+    try:
+        with open_bytes(path) as stream, CalamineWorkbook.from_filelike(stream) as book:
+            shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+            sheets = [x for name in shown if (x := book.get_sheet_by_name(name, load_merged_cells=False)).start]
+            sheets = [sheet for sheet in sheets if sheet.width >= fewest_columns] or sheets
+    except CalamineError as error:
+        raise InputError(f"cannot read {path} as a workbook: {first_line(error)}") from error
+    require(len(sheets) < 2, f"{path} has several sheets, {[x.name for x in sheets]}: save one in a file of its own")
+    for line, row in (entry for x in sheets if x.start for entry in enumerate(x.to_python(), x.start[0] + 1)):
+        yield line, [str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row]
+
+
 def _label_names(schema: Any) -> dict[str, list[str]]:
     """`datasets` stores classes as numbers, and their names in the schema."""
     try:
@@ -93,14 +109,13 @@ def _label_names(schema: Any) -> dict[str, list[str]]:
     return found
 
 
-def arrow_records(path: Path, parquet: bool, keep: Callable[[str], bool]) -> Records:
-    """`keep` chooses columns by name. If it chooses none, all are read, for a message to list."""
+def arrow_records(path: Path, parquet: bool, only: str | None = None) -> Records:
+    """Of all columns, unless one has the name `only`."""
     import pyarrow.ipc
     import pyarrow.parquet
 
     def columns(schema: Any) -> list[str]:
-        names = list(filter(keep, schema.names)) or schema.names
-        return _distinct(names, path)
+        return _distinct([x for x in schema.names if only and plain_name(x) == plain_name(only)] or schema.names, path)
 
     @contextmanager
     def opened() -> Iterator[tuple[Any, Iterable[Any]]]:
@@ -130,9 +145,7 @@ def arrow_records(path: Path, parquet: bool, keep: Callable[[str], bool]) -> Rec
 
 
 def _arrow_rows(tables: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    for table in tables:
-        for start in range(0, table.num_rows, BATCH_ROWS):
-            yield from table.slice(start, BATCH_ROWS).to_pylist()
+    return (row for x in tables for n in range(0, x.num_rows, BATCH_ROWS) for row in x.slice(n, BATCH_ROWS).to_pylist())
 
 
 def _distinct(names: list[str], source: object) -> list[str]:
@@ -169,6 +182,11 @@ def memory_records(data: Any, flag: str) -> Records:
         names = _distinct(list(map(str, data.columns)), flag)
         return records(lambda: (dict(zip(names, row, strict=True)) for row in data.itertuples(index=False, name=None)))
     if hasattr(data, "with_format") and hasattr(data, "num_rows"):  # datasets
+        if data.format["type"] == "custom":
+            # Its transform makes the rows. Where that changes the classes' numbers, their names no longer hold.
+            rows, stored, named = list(map(_plain, data)), data.with_format(None), _label_names(schema)
+            kept = {x: named[x] for x in named if list(stored[x]) == [row.get(x) for row in rows]}
+            return Records(lambda: _numbered("index", rows, 0), kept)
         return records(lambda: _arrow_rows(data.with_format("arrow").iter(BATCH_ROWS)))
     if hasattr(data, "to_pylist") and hasattr(data, "num_rows"):  # Arrow
         _distinct(data.schema.names, flag)
