@@ -112,7 +112,7 @@ class Classify(Objective):
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         names = self.label_names
-        for scores in by_record(examples, outputs).softmax(1).tolist():
+        for scores in (row.softmax(0).tolist() for row in by_record(examples, outputs)):
             best = max(scores)
             yield {"label": names[scores.index(best)], "score": best, "scores": dict(zip(names, scores, strict=True))}
 
@@ -129,11 +129,11 @@ class Classify(Objective):
         review, (wanted, given) = Review(names), ([names[number] for number in side] for side in (gold, found))
         review.count(wanted, given, (names[number] for number in gold[gold == found]))
         review.confusions.update(zip(wanted, given, strict=True))
-        for record, label, answer in zip(examples.records, wanted, self.answers(examples, outputs), strict=True):
-            if label != answer["label"]:
-                review.add_mistake(
-                    record, label=label, predicted=answer["label"], score=answer["score"], **text_columns(record)
-                )
+        logits = by_record(examples, outputs)
+        for record, label, predicted, row in zip(examples.records, wanted, given, logits, strict=True):
+            if label != predicted:
+                score = row.softmax(0).max().item()
+                review.add_mistake(record, label=label, predicted=predicted, score=score, **text_columns(record))
         # The surest mistakes are the likeliest to be wrong labels.
         review.mistakes.sort(key=lambda mistake: -abs(mistake["score"]))
         if len(self.label_names) == 2:

@@ -1,7 +1,7 @@
 """Any number of labels for a text or a pair, each decided on its own."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from fastbert.tables.labelled.texts import Texts
 from fastbert.tasks.classify import Classify, by_record, example_logits, text_columns
 from fastbert.tasks.metrics import label_set_scores
 from fastbert.tasks.review import NOTHING, Review
+
+# With more pairs of a missed and an added label, a row says nothing of which was taken for which.
+MOST_PAIRS = 25
 
 
 class Multilabel(Classify):
@@ -44,10 +47,10 @@ class Multilabel(Classify):
         return logistic_loss_sum(example_logits(outputs, batch), batch.targets)
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
-        names, logits = self.label_names, by_record(examples, outputs)
-        for row, scores in zip(logits.numpy(), logits.sigmoid().tolist(), strict=True):
-            labels = [names[number] for number in np.argsort(-row, kind="stable")[: (row > 0).sum()]]
-            yield {"labels": labels, "scores": dict(zip(names, scores, strict=True))}
+        names = self.label_names
+        for row in by_record(examples, outputs):
+            labels = [names[number] for number in np.argsort(-row.numpy(), kind="stable")[: int((row > 0).sum())]]
+            yield {"labels": labels, "scores": dict(zip(names, row.sigmoid().tolist(), strict=True))}
 
     def decisions(self, examples: Examples, outputs: Tensor) -> tuple[np.ndarray, np.ndarray]:
         gold, found = examples.record_targets, by_record(examples, outputs).numpy() > 0
@@ -59,12 +62,14 @@ class Multilabel(Classify):
     def review(self, examples: Examples, outputs: Tensor) -> Review:
         names = [*self.label_names, *examples.source.unseen_labels]
         review = Review(names)
-        for record, *sides in zip(examples.records, *self.decisions(examples, outputs), strict=True):
-            wanted, given = ([names[number] for number in np.flatnonzero(side)] for side in sides)
-            review.count(wanted, given, [name for name in wanted if name in given])
-            missed, extra = [x for x in wanted if x not in given], [x for x in given if x not in wanted]
+        for record, gold, found in zip(examples.records, *self.decisions(examples, outputs), strict=True):
+            sides = (gold, found, gold & found, gold & ~found, found & ~gold)
+            wanted, given, right, missed, extra = ([names[n] for n in np.flatnonzero(side)] for side in sides)
+            review.count(wanted, given, right)
             if missed or extra:
-                review.confusions.update(product(missed or [NOTHING], extra or [NOTHING]))
+                paired = 0 < len(missed) * len(extra) <= MOST_PAIRS
+                alone = chain(product(missed, [NOTHING]), product([NOTHING], extra))
+                review.confusions.update(product(missed, extra) if paired else alone)
                 review.add_mistake(record, labels=wanted, predicted=given, **text_columns(record))
         review.confusions.update({(name, name): count for name, count in review.right.items()})
         return review
