@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -61,7 +60,7 @@ def with_label_type(answer: dict[str, Any], label_type: str) -> dict[str, Any]:
     def typed(name: str) -> Any:
         if label_type == "bool":
             return FLAGS.get(name.lower(), name)
-        return int(name) if re.fullmatch(r"-?\d{1,30}", name) else name
+        return (int if name.lstrip("-").isdecimal() else float)(name) if NUMBER.fullmatch(name) else name
 
     answer = answer | {key: list(map(typed, answer[key])) for key in ("labels", "tags") if key in answer}
     if isinstance(answer.get("label"), str):

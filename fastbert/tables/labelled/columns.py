@@ -41,6 +41,9 @@ KNOWN_NAMES = {*(name for names in TEXTS for name in names), *LABELS, *LIKELY_LA
 KNOWN_NAMES |= {"sent1", "tokens", "words", "nertags", "entities", "spans"}
 FLAGS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "false", "no", "n"], False)
 DIGITS = set("0123456789")
+ANNOTATIONS = {*LABELS, "accept", "spans", "entities", "tags", "nertags", "answers"}
+# Beside one of those, Prodigy and Label Studio say whether it stands.
+VERDICTS = {"answer": (["accept"], ["reject", "ignore"]), "wascancelled": (["false"], ["true"])}
 TOTAL = re.compile(r"(grand )?total|sum|合计|总计", re.IGNORECASE)
 SEVERAL_LABELS = "if a text may have several labels, train with --task multilabel, and for entities with --task tag"
 log = logging.getLogger(__name__)
@@ -62,16 +65,17 @@ class Columns:
         self.id = ids[0] if ids else None
 
     def _annotated(self, rows: list[Row]) -> list[Row]:
-        """Without what is no example: annotations that Prodigy's user rejected, and a spreadsheet's total."""
+        """Without what is no example: annotations that were rejected, and a spreadsheet's total."""
         source, names = self.source, self.names
         nested = {"annotations", "data"} <= set(names)
         require(not nested, f"{source.name} is Label Studio's full export: export it as JSON-MIN or CSV")
-        judged = "answer" in names and {"accept", "spans", "label"} & set(names) and source.label != "answer"
-        verdicts = [row.cells[names.index("answer")] for row in rows if judged]
-        if verdicts and all(verdict in ("accept", "reject", "ignore", None) for verdict in verdicts):
-            for row in compress(rows, (verdict in ("reject", "ignore") for verdict in verdicts)):
-                source.note("rows whose answer is reject or ignore, left out", row.where)
-            return list(compress(rows, (verdict in ("accept", None) for verdict in verdicts)))
+        annotated = plain_name(source.label) != "answer" if source.label else not ANNOTATIONS.isdisjoint(names)
+        for name, (kept, rejected) in VERDICTS.items():
+            said = [str(row.cells[names.index(name)] or "").casefold() for row in rows if annotated and name in names]
+            if said and {*said} <= {"", *kept, *rejected}:
+                for row in compress(rows, (x in rejected for x in said)):
+                    source.note("rows that the annotator rejected or skipped, left out", row.where)
+                rows = list(compress(rows, (x not in rejected for x in said)))
         words = [str(x) for row in rows[-1:] for x in row.cells if x and not NUMBER.fullmatch(str(x))]
         if not source.has_records and TOTAL.fullmatch(" ".join(words).rstrip(":")):
             source.note("totals at the end, left out", rows.pop().where)
@@ -109,7 +113,7 @@ class Columns:
         if len(label) == 1 and not source.label_names:
             cells = (row.cells[label[0]] for row in self.held)
             kinds = {type(x) for cell in cells for x in (cell if isinstance(cell, list) else [cell]) if x is not None}
-            source.remember(label_type="bool" if kinds == {bool} else "int" if kinds <= {int, float} else "str")
+            source.remember(label_type="bool" if kinds == {bool} else "number" if kinds <= {int, float} else "str")
 
     def trained(self, role: str) -> list[int]:
         """The columns that training read, if this table has them."""

@@ -91,7 +91,8 @@ def _from_flags(
 def _from_cells(source: TaskSource, rows: Sequence[Row], cells: list[Any], absent: Collection[str]) -> Iterable[Labels]:
     # Where an empty set is written out, a null is a missing one. Elsewhere it is how pandas reads an empty cell.
     null: Labels = None if any(cell in ("", []) for cell in cells) else []
-    cells = [literal(cell) for cell in cells]
+    # Label Studio wraps several labels in a record.
+    cells = [x["choices"] if isinstance(x, dict) and list(x) == ["choices"] else x for x in map(literal, cells)]
     if names := list(dict.fromkeys(key for cell in cells if isinstance(cell, dict) for key in cell)):
         vectors = [[cell.get(name) or 0 for name in names] if isinstance(cell, dict) else None for cell in cells]
         return _from_flags(source, rows, vectors, [source.text(name, rows[0].where) for name in names], absent)

@@ -79,21 +79,24 @@ def _refuse_label_sets(rows: Sequence[Texts], source: TaskSource) -> None:
 
 def check_classes(uses: Sequence[tuple[str, str]], source: TaskSource) -> None:
     """From where each label stands and its text: stops at a stray word or at scores, which would become classes."""
-    if not source.training or source.label_names:
+    if not source.training or source.label_names or "" in source.settings.no_label:
         return
     counts, first = Counter(label_key(label) for _, label in uses), {label_key(x): (w, x) for w, x in reversed(uses)}
 
     def refuse(key: str, problem: str) -> NoReturn:
         raise InputError(f"{source.name}, {first[key][0]}: {first[key][1][:80]!r} {problem}")
 
-    for form in (NUMBER, MARKED_TAG) if not source.settings.no_label else ():
+    for form in (NUMBER, MARKED_TAG):
         strays = [key for key in counts if not form.fullmatch(key)]
         if 0 < 10 * len(strays) < len(uses) and len(counts) > len(strays) + 1 and all(counts[x] == 1 for x in strays):
             refuse(strays[0], "is unlike the other labels: mend it, give it to --no_label, or --no_label '' to keep it")
-    values = {key: _number(key) for key in counts if NUMBER.fullmatch(key)}
-    fraction = next((key for key, value in values.items() if not value.is_integer()), None)
-    if fraction and len(values) > (3 if max(map(abs, values.values())) <= 1 else 20):
-        refuse(fraction, f"is one of {len(values):,} numbers: use --task regress, or list the classes in --label_names")
+    values = {key: _number(number) for key in counts if NUMBER.fullmatch(number := key.removesuffix("%"))}
+    parts = [key for key, value in values.items() if not value.is_integer() or "%" in key]
+    # Classes are numbered with few gaps, or have several rows each.
+    scattered = len(values) > 0.9 * len(uses) and np.ptp(list(values.values())) > 2 * len(values)
+    if (parts or scattered) and len(values) > (3 if max(map(abs, values.values())) <= 1 else 20):
+        advice = "train with --task regress, or give --no_label '' to keep each as a class"
+        refuse([*parts, *values][0], f"is one of {len(values):,} numbers, which look like scores: {advice}")
 
 
 def declared_absent(source: TaskSource) -> set[str]:

@@ -21,7 +21,7 @@ class Options:
     """The labels are in the alphabet's order, so a data set's own numbers for them cannot be known."""
     no_label: list[str] = field(default_factory=list)
     label_type: str = "str"
-    """Or int or bool: what the training data's labels were, and Python's callers get back."""
+    """Or number or bool: what the training data's labels were, and Python's callers get back."""
     decimal_comma: bool = False
     choice_label: str | None = None
     positive_class: int | None = None

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastbert.errors import InputError, require
-from fastbert.tables.labelled.columns import Columns
-from fastbert.tables.labelled.labels import label_key
+from fastbert.tables.labelled.columns import FLAGS, Columns
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import literal
+from fastbert.tables.read.cells import label_key
 from fastbert.tables.read.structured import is_json_lines, read_json
 
 
@@ -83,12 +83,10 @@ def read_questions(source: TaskSource) -> Iterator[Question]:
         # Offsets count characters, so half of a surrogate pair keeps its position.
         passage = re.sub("[\ud800-\udfff]", "\ufffd", passage)
         id, question = source.text(record.get("id"), where), source.text(record["question"], where, spaces=True)
-        impossible = record.get("is_impossible")
-        answers = (
-            _answers(source, where, literal(record.get("answers")) or []) if source.labelled and not impossible else []
-        )
+        impossible, given = FLAGS.get(label_key(str(record.get("is_impossible")))), literal(record.get("answers"))
+        answers = _answers(source, where, given or []) if source.labelled and not impossible else []
         texts = [text for text, _ in answers if text.strip()]
-        unanswerable = impossible or (impossible is None and record.get("answers") is not None and not answers)
+        unanswerable = impossible or (impossible is None and given not in (None, "") and not answers)
         if source.labelled and not texts and not unanswerable:
             source.note("questions with their answers missing, left out", where)
         else:

@@ -76,7 +76,7 @@ def read_spans(source: TaskSource, where: str, text: str, cell: Any, utf16: bool
     require(isinstance(entries, list), f"{named_row}: entities must be a list, each with a start, an end and a label")
     if utf16 and WIDE.search(text):
         source.note("texts whose offsets count UTF-16 units, and were converted to characters", where)
-    for entry in entries:
+    for entry in (x for x in entries if not (isinstance(x, dict) and x.get("answer") in ("reject", "ignore"))):
         start, end, kind, claimed = _fields(entry, text if utf16 else "")
         kind, what = named(source.text(kind, where), where, source), f"{named_row}: the entity {str(entry)[:200]}"
         require(min(start, end) >= 0 and kind, f"{what} needs a start, an end and a label")

@@ -118,13 +118,11 @@ def _lines(source: TaskSource, path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _conll(source: TaskSource, path: Path) -> Iterator[tuple[str, list[str], list[str]]]:
     """Where each sentence begins, its words and its tags. All the lines decide which columns those are."""
-    widths, marked, numbered, last = Counter[int](), Counter[int](), True, 0
+    widths, marked, numbered = Counter[int](), Counter[int](), True
     for fields in (fields for _, fields in _lines(source, path) if fields):
         widths[len(fields)] += not fields[0].startswith("#")
         marked.update(n for n, field in enumerate(fields) if MARKED_TAG.fullmatch(field.lower()))
-        if numbered and not NO_WORD.fullmatch(fields[0]):
-            last = int(fields[0]) if fields[0] in ("0", "1") else last + 1
-            numbered = fields[0] == str(last)
+        numbered = numbered and (fields[0].isdecimal() or bool(NO_WORD.fullmatch(fields[0])))
     width = max(widths, key=lambda width: (widths[width], width), default=1)
     numbered = numbered and width > 1 and widths[width] > 0
     word = _column(source, "text", next(iter(source.settings.text), None), int(numbered), width)
@@ -133,11 +131,16 @@ def _conll(source: TaskSource, path: Path) -> Iterator[tuple[str, list[str], lis
     if source.labelled and not source.label and tag == usual:
         for n in (n for n, count in marked.items() if count > 0.9 * widths.total() > 2 * marked[tag]):
             raise InputError(f"{path}: the tags seem to be in column {n + 1}, not {tag + 1}: give --text and --label")
-    lines = (x for x in _lines(source, path) if not (numbered and x[1] and NO_WORD.fullmatch(x[1][0])))
+
+    def is_aside(row: list[str]) -> bool:
+        return bool(NO_WORD.fullmatch(row[0])) if numbered else row[0].split(" ")[0] == "#" and len(row) != width
+
+    lines = (line for line in _lines(source, path) if not (line[1] and is_aside(line[1])))
     for block in (list(block) for filled, block in groupby(lines, lambda line: bool(line[1])) if filled):
         words = [row[word] if word < len(row) else "" for _, row in block]
         tags = [row[tag] if len(row) == width and tag != word else "" for _, row in block]
-        yield source.locate(path, f"line {block[0][0]}"), words, tags
+        unspecified = tag == 3 and width == 10 and "_" in tags
+        yield source.locate(path, f"line {block[0][0]}"), words, [] if unspecified else tags
 
 
 def _span_column(columns: Columns) -> list[int]:

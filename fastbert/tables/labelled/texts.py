@@ -69,6 +69,6 @@ def read_texts(source: TaskSource, choices: bool = False) -> Iterator[Texts]:
         if source.labelled and (NO_VALUE.fullmatch(answer) or not any(texts)):
             source.note(f"rows with no {'label' if any(texts) else 'text'}, left out", where)
             continue
-        if not all(texts):
+        if not all(texts[:1] if choices else texts):
             source.note("rows with an empty text", where)
         yield Texts(where, columns.identity(row), texts, answer)

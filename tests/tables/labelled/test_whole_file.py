@@ -102,12 +102,21 @@ def test_spans_that_begin_late(save, name):
 
 
 @pytest.mark.parametrize(
-    "values", [[(n + 0.5) / 200 for n in range(200)], [0, 0.2, 0.8, 1], [n / 4 for n in range(21)]]
+    "values",
+    [[(n + 0.5) / 200 for n in range(200)], [0, 0.2, 0.8, 1], [f"{n}%" for n in range(30)], [n / 4 for n in range(21)]],
 )
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
 def test_scores_are_no_classes(task, values):
     with refused("--task regress"):
         labels(task, [{"text": f"the cat {n}", "label": value} for n, value in enumerate(values * 3)])
+
+
+def test_scattered_whole_numbers_are_scores_and_ids_from_0_are_classes(save):
+    with refused("--task regress"):
+        labels("classify", path := save("t.csv", column(range(5, 2000, 37))))
+    assert (
+        len(labels("classify", path, no_label=[""])) == len(labels("classify", save("u.csv", column(range(54))))) == 54
+    )
 
 
 def test_half_stars_are_classes_and_so_is_all_that_is_listed(save):
@@ -175,6 +184,7 @@ def test_conll_files_of_other_shapes(save):
 
     for line in ("{n}\t{word}\t{tag}", '"{word}" "{tag}"'):
         assert tagged(written(line)) == wanted
+    assert tagged(written("{word}\t{tag}", "# newdoc id = 1\n")) == wanted
     assert tagged(written("{n}\t{word}\t{tag}\tO", "#\tsource\n"), label="3") == wanted
     for line, columns in (("{tag}\t{word}", "1, not 2"), ("{word}\t{tag}\tchecked", "2, not 3")):
         with refused(f"the tags seem to be in column {columns}"):
@@ -188,7 +198,7 @@ def test_conll_files_of_other_shapes(save):
 def test_rejected_annotations_are_not_learnt(cases):
     source = source_of(cases / "exports/prodigy_ner.jsonl", training=True)
     assert {tag for record in OBJECTIVES["tag"].read(source) for tag in record.tags} == {"O", "B-LOC"}
-    assert source.notes()[0].startswith("rows whose answer is reject or ignore, left out: 10")
+    assert source.notes()[0].startswith("rows that the annotator rejected or skipped, left out: 10")
     path = cases / "exports/prodigy_choice.jsonl"
     rows = list(map(json.loads, path.read_text().splitlines()))
     wanted = [row["accept"][0] for row in rows if row["answer"] == "accept"]
@@ -197,10 +207,29 @@ def test_rejected_annotations_are_not_learnt(cases):
     assert labels("classify", [{"text": "a paper", "answer": x} for x in ("accept", "reject")]) == ["accept", "reject"]
 
 
+@pytest.mark.parametrize(("key", "no", "yes"), [("answer", "Reject", "accept"), ("was_cancelled", True, False)])
+def test_a_verdict_holds_in_every_task_and_for_one_span(key, no, yes):
+    rows = [{"text": "Ann sat", "labels": [label], key: verdict} for label, verdict in (("A", no), ("B", yes))]
+    assert labels("multilabel", rows) == [["B"]]
+    spans = [{"start": 0, "end": 3, "label": "A"}, {"start": 4, "end": 7, "label": "B", "answer": "reject"}]
+    assert tagged([{"text": "Ann sat", "entities": spans, key: x} for x in (no, yes)]) == [
+        (["Ann", "sat"], ["B-A", "O"])
+    ]
+
+
+def test_an_answer_is_not_lost_to_its_spelling(save):
+    question = {"question": "who", "answers": [{"text": "Ann", "answer_start": 0.0}], "is_impossible": "false"}
+    squad = {"data": [{"paragraphs": [{"context": "Ann sat", "qas": [question]}]}]}
+    rows = table("question,context,answers", [("who", "Ann sat", question["answers"]), ("why", "Ann sat", "")])
+    for path in (save("t.json", json.dumps(squad)), save("t.csv", rows)):
+        assert [(record.answers, record.span) for record in records("qa", path)] == [(["Ann"], (0, 3))]
+
+
 def test_label_studios_full_export_names_the_one_to_use(cases):
     with refused("JSON-MIN"):
         tagged(path := cases / "exports/label_studio.json")
     least = [x["data"] | {"label": [x["annotations"][0]["result"][0]["value"]]} for x in json.loads(path.read_text())]
+    assert labels("multilabel", [{"text": "a", "label": x} for x in ({"choices": TAGS}, "login")]) == [TAGS, ["login"]]
     assert {tuple(tags) for _, tags in tagged(least)} == {("O", "O", "B-LOC", "O", "O")}
 
 
