@@ -22,7 +22,7 @@ from fastbert.data.settings import PrepareSettings
 from fastbert.errors import require
 from fastbert.files import user_path, write_whole
 from fastbert.infer.review_files import FILES, write_review
-from fastbert.infer.writing import claim_output, write_answers, write_vectors
+from fastbert.infer.writing import claim_output, with_label_type, write_answers, write_vectors
 from fastbert.keywords import takes
 from fastbert.settings import (
     EmbedSettings,
@@ -45,12 +45,12 @@ SET_ON_IMPORT = ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """Undoes what libraries do to the process. A process group, for one, sets a hook that outlives it."""
-    absent, hook = [name for name in SET_ON_IMPORT if name not in os.environ], sys.excepthook
+    """Undoes what libraries do to the process. A process group and wandb set hooks that outlive them."""
+    absent, hooks = [name for name in SET_ON_IMPORT if name not in os.environ], (sys.excepthook, sys.exit)
     try:
         yield
     finally:
-        sys.excepthook = hook
+        sys.excepthook, sys.exit = hooks
         for name in absent:
             os.environ.pop(name, None)
 
@@ -90,6 +90,7 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
     require(settings.data, "--data needs at least one corpus")
     corpora = [Corpus.open(path) for path in settings.data]
     with _torch_to_ourselves() as ranks:
+        from fastbert.infer.sentence_model import handed_on
         from fastbert.model.loading import SIZES
         from fastbert.tasks import pretraining_setup as setup
         from fastbert.train import loop
@@ -100,10 +101,12 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         )
         nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
         settings = replace(settings, nsp=nsp)
-        model, training, contents, _ = setup.start_training(settings.model, corpora, settings, settings.dropout)
-        heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count)
+        model, training, contents, *_ = setup.start_training(settings.model, corpora, settings, settings.dropout)
+        heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count, model.config)
         contents["data"] = [corpus.fingerprint for corpus in corpora]
-        job = loop.Job(model, corpora[0].tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        tokenizer = setup.tokenizer_to_save(settings.model, corpora[0], model.config, settings.seq_len)
+        job = loop.Job(model, tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        job.files = {} if settings.model in SIZES else handed_on(settings.model, model.config, "masked")
         if settings.recipe and settings.dropout == 0 and settings.model in SIZES:
             setup.save_usual_dropout(model)
         if counts:
@@ -111,17 +114,36 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         return loop.train(job, settings, ranks)
 
 
-def _review(task: Any, outputs: Any, folder: Path | None, needed: bool = True) -> dict[str, Any]:
-    """Says where the model fails, and writes that into `folder`. Returns what the scores need beside them."""
+def _review(
+    task: Any, scores: dict[str, float], outputs: Any, folder: Path | None, aloud: bool = True, needed: bool = True
+) -> dict[str, Any]:
+    """Says where the model fails, and writes that into `folder`. Returns the scores, with what explains them."""
     review = task.review(outputs)
-    review.say()
+    if aloud:
+        review.say()
     try:
         if folder:
+            folder.mkdir(exist_ok=True)
             write_review(review, folder)
     except OSError as error:
         require(not needed, str(error))
         log.warning("%s. `fastbert evaluate --output` writes the same files", error)
-    return review.results
+    # The loss stays last.
+    return {name: value for name, value in scores.items() if name != "loss"} | review.results | scores
+
+
+def _released_split(name: str, config: Any, source: TaskSource) -> str | None:
+    """For a model that was fine-tuned before its data was recorded: how it split the source, as far as can be told."""
+    from fastbert.runs import record
+    from fastbert.tasks import setup, splitting
+
+    if splitting.history(config) or not hasattr(config, "fastbert") or setup.objective_of(config) is setup.Fill:
+        return None
+    if not record.was_trained_on(config, fingerprint := source.fingerprint()):
+        return splitting.UNKNOWN
+    # It may still lie in its run's folder, or in a checkpoint there.
+    splits = [record.recorded_split(run, fingerprint) for run in Path(name).resolve().parents[:3:2]]
+    return splitting.BY_LABEL if splitting.BY_LABEL in splits else splitting.NO_SPLIT
 
 
 @takes(FinetuneSettings)
@@ -138,26 +160,32 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     )
     names["dev"] = None if hold_out else names["dev"]
     with _torch_to_ourselves() as ranks:
-        from fastbert.runs import best
+        from fastbert.infer.sentence_model import handed_on
+        from fastbert.model.loading import load_config
+        from fastbert.runs import best, record
         from fastbert.tasks import setup
+        from fastbert.tasks.splitting import BY_HASH, BY_LABEL, NO_SPLIT
         from fastbert.train import loop
 
         options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
-        model, training, contents, heldout = setup.start_training(
-            setup.OBJECTIVES[settings.task], settings.model, train, hold_out=hold_out, **options
+        options["released"] = _released_split(settings.model, load_config(settings.model), train)
+        fingerprint = train.fingerprint()
+        begun = ranks.on_leader(lambda: record.recorded_split(user_path(settings.output), fingerprint))
+        split = NO_SPLIT if not hold_out else BY_LABEL if begun == BY_LABEL else BY_HASH
+        model, training, contents, heldout, head_kept = setup.start_training(
+            setup.OBJECTIVES[settings.task], settings.model, train, split=split, **options
         )
         heldout = setup.dev_task(training, dev) if dev else heldout
         for task in filter(None, (training, heldout)):
             task.examples.source.report()
         epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
-        contents |= {
-            "train": train.fingerprint(),
-            "dev": dev.fingerprint() if dev else "a tenth" if hold_out else "none",
-        }
+        contents |= {"train": fingerprint, "dev": dev.fingerprint() if dev else split}
         steps = settings.steps or settings.epochs * epoch
         job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
         require(heldout or not (settings.metric or settings.patience), "--metric and --patience need dev data")
         job.selection = best.Selection(settings.metric, settings.patience) if heldout else None
+        job.files = handed_on(settings.model, model.config, "kept" if head_kept else "new")
+        job.outliers, job.windows = training.outliers(), training.examples.most_windows
         job.review = partial(_review, heldout, needed=False) if heldout else None
         return loop.train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
 
@@ -184,7 +212,8 @@ def _score(model: Any, data: Any, most_tokens: int, settings: EvaluateSettings, 
     if not all(map(math.isfinite, metrics.values())):
         raise not_finite(runner.model)
     if hasattr(data, "review"):
-        metrics |= ranks.on_leader(lambda: _review(data, outputs, Path(settings.output) if settings.output else None))
+        folder = Path(settings.output) if settings.output else None
+        return ranks.on_leader(lambda: _review(data, metrics, outputs, folder))
     return metrics
 
 
@@ -200,7 +229,7 @@ def _evaluate_on_corpora(settings: EvaluateSettings, corpora: list[Corpus], rank
     seq_len = 128 if settings.seq_len is None else settings.seq_len
     model, nsp = setup.model_to_score(settings.model, corpora[0], seq_len, settings.nsp)
     split = settings.split or setup.default_split(settings.model, model.config)
-    data = setup.scoring_data(corpora, split, seq_len, nsp, settings.count or 4096)
+    data = setup.scoring_data(corpora, split, seq_len, nsp, settings.count or 4096, model.config)
     return _score(model, data, seq_len, settings, ranks) | {"split": split}
 
 
@@ -229,7 +258,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         tuned = setup.objective_of(config) is not setup.Fill
         require(tuned, f"--model {settings.model} is not fine-tuned, {advice}")
         model, objective = setup.load_trained(settings.model, config, settings.seq_len, source, **given)
-        task = setup.scoring_task(objective, source, settings.count, settings.split)
+        released = _released_split(settings.model, config, source)
+        task = setup.scoring_task(objective, source, settings.count, settings.split, released)
         source.report()
         return _score(model, task, int(task.examples.lengths.max()), settings, ranks)
 
@@ -261,7 +291,7 @@ def _predict(settings: PredictSettings, keep: bool) -> list[dict[str, Any]]:
         kept = list(answers) if keep else []
         for output in outputs:
             write_answers(output, kept or answers)
-        return kept
+        return [with_label_type(answer, source.options.label_type) for answer in kept]
 
 
 @takes(PredictSettings)

@@ -75,7 +75,8 @@ class FinetuneSettings(LabelSettings, TrainSettings):
     save_every: int | None = None  # type: ignore[assignment]
     """Steps between checkpoints. By default an epoch's, but from 100 to 1000."""
     metric: str | None = None
-    """The dev score by which best/ is chosen. By default the task's main one, which is printed first."""
+    """The dev score by which best/ is chosen. By default the task's main one, which is printed first. Of loss the
+    lowest is best."""
     patience: int | None = None
     """Stop after this many evaluations in a row with no better score."""
 
@@ -136,12 +137,13 @@ class EvaluateSettings(LabelSettings, AnswerSettings):
 
     data: Any = field(metadata={"data": True, "help": "Labelled data, or one or more corpora from `fastbert prepare`."})
     seq_len: int | None = None
-    """The most tokens in an example. By default 128 for a corpus, and as in fine-tuning for labelled data."""
+    """The most tokens in an example. By default 128 for a corpus, and as in fine-tuning for labelled data. A model
+    from elsewhere reads 128 for tags, 384 for questions, and else its limit."""
     count: int | None = None
     """The most examples to score, drawn from across the data. By default 4096 of a corpus, and all labelled ones."""
     split: Split | None = None
     """The part of a corpus to draw on: by default heldout if fastbert pre-trained the model, and else all. Of labelled
-    data, heldout is the tenth that `finetune` holds out when it has no --dev."""
+    data, heldout is the tenth that `finetune` holds out when it has no --dev, less any that the model has seen."""
     nsp: bool | None = None
     """Score a corpus as pairs of segments. By default true if the model has a head for that."""
     micro_batch_size: int | None = None
@@ -163,12 +165,13 @@ class RowSettings(TextSettings, InferenceSettings):
     id: str | None = None
     """The column that an answer carries along. By default one named id, idx or index."""
     seq_len: int | None = None
-    """The most tokens in a sequence. By default as in fine-tuning, or else the model's limit."""
+    """The most tokens in a sequence. By default as in fine-tuning, or else 128 for tags, 384 for questions, and the
+    model's limit."""
 
 
 @dataclass(kw_only=True)
 class PredictSettings(RowSettings, AnswerSettings):
-    """Answer each row. The output is JSON Lines, or a table if its name ends in .csv or .tsv.
+    """Answer each row. The output is JSON Lines, or by its name one JSON list (.json) or a table (.csv, .tsv).
 
     A fine-tuned model does its task. A pre-trained one fills in [MASK] and says whether a pair's texts follow on.
     """

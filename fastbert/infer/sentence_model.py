@@ -4,15 +4,18 @@ import json
 import logging
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from fastbert.errors import InputError, first_line, require
@@ -25,6 +28,12 @@ ENCODER_FILES = [
 ]
 # The encoder's settings that are followed here, or that change no vector.
 HARMLESS = re.compile("max_seq_length|do_lower_case|transformer_task|modality_config|module_output_name|unpad_inputs")
+# The modules that are saved as no more than a config.json, and whether they have weights too.
+PLAIN_MODULES = dict.fromkeys(["Pooling", "Normalize", "Dropout", "SpladePooling"], False)
+PLAIN_MODULES |= dict.fromkeys(["Dense", "LayerNorm", "WeightedLayerPooling"], True)
+# Where older releases of sentence-transformers keep a cross-encoder's activation, in its config.json.
+ACTIVATION_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
+WHOLE = "config_sentence_transformers.json"
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError, pickle.PickleError)
 log = logging.getLogger(__name__)
 
@@ -49,13 +58,47 @@ class SentenceModel:
     """Vectors are cut to it at the very end."""
 
 
+@contextmanager
+def _reading(name: str) -> Iterator["_Folder"]:
+    try:
+        yield _Folder(name)
+    except DAMAGE as error:
+        raise InputError(f"--model {name}: its sentence-transformers files are damaged: {first_line(error)}") from error
+
+
 def read_sentence_model(name: str, with_modules: bool) -> SentenceModel:
     if not Path(name, "modules.json").is_file():
         load_config(name)  # It has the message for a wrong name.
-    try:
-        return _Folder(name).read(with_modules)
-    except DAMAGE as error:
-        raise InputError(f"--model {name}: its sentence-transformers files are damaged: {first_line(error)}") from error
+    with _reading(name) as folder:
+        return folder.read(with_modules)
+
+
+def handed_on(name: str, config: Any, head: Literal["masked", "kept", "new"]) -> dict[str, bytes]:
+    """The files that still apply to the model that is trained from `name`, whose `config` loses what does not."""
+    if head != "kept" and (stale := [key for key in ACTIVATION_KEYS if hasattr(config, key)]):
+        log.warning("--model %s has a sentence-transformers activation, which is dropped with its head", name)
+        for key in stale:
+            delattr(config, key)
+    with _reading(name) as folder:
+        if not (modules := folder.settings("", "modules.json", usually_absent=True)):
+            return {}
+        whole, kinds = folder.settings("", WHOLE), _kinds(modules)
+        kind, parts = whole.get("model_type", "SentenceTransformer"), ", ".join([*kinds[1:], "prompts"])
+        needed = {"CrossEncoder": "kept", "SparseEncoder": "masked"}.get(kind, head)
+        # The encoder is saved at the top, where no other module may lie.
+        paths = dict(zip((module["path"] for module in modules[1:]), kinds[1:], strict=True))
+        if head != needed or modules[0]["path"] or "" in paths or not PLAIN_MODULES.keys() >= set(kinds[1:]):
+            why = "cannot be copied" if head == needed else "and activation belong to a head that is replaced"
+            log.warning("--model %s is a %s whose %s %s: the saved models lack them", name, kind, parts, why)
+            return {}
+        if head != "masked" and (kinds[1:] or whole.get("default_prompt_name")):
+            unused = "are kept for sentence-transformers, but this task is trained and predicted without them"
+            log.warning("--model %s is a %s whose %s %s", name, kind, parts, unused)
+        return folder.copies(paths)
+
+
+def _kinds(modules: list[dict[str, Any]]) -> list[str]:
+    return [re.sub(r"^sentence_transformers\.(.*\.)?", "", module["type"]) for module in modules]
 
 
 @dataclass
@@ -84,6 +127,21 @@ class _Folder:
         path = self.file(folder, name, usually_absent)
         return json.loads(Path(path).read_bytes()) if path else {}
 
+    def weights(self, folder: str) -> dict[str, Tensor]:
+        if path := self.file(folder, "model.safetensors"):
+            return load_file(path)
+        path = self.file(folder, "pytorch_model.bin")
+        self.require(path, f"a module with no weights, {folder}")
+        return torch.load(str(path), "cpu", weights_only=True)
+
+    def copies(self, folders: dict[str, str]) -> dict[str, bytes]:
+        """All but the encoder and its tokenizer, from each module's folder and kind. No weights stay pickled."""
+        names = ["modules.json", WHOLE, *(f"{folder}/config.json" for folder in folders)]
+        names += islice((name for name in ENCODER_FILES if self.file("", name, usually_absent=True)), 1)
+        files = {name: Path(path).read_bytes() for name in names if (path := self.file("", name, usually_absent=True))}
+        weighted = [folder for folder, kind in folders.items() if PLAIN_MODULES[kind]]
+        return files | {f"{folder}/model.safetensors": save(self.weights(folder)) for folder in weighted}
+
     def require(self, condition: object, what: str) -> None:
         advice = "use sentence-transformers with `fastbert.fuse`, or give --pooling for the bare encoder's vectors"
         require(condition, f"--model {self.name} has {what}, which `embed` cannot follow: {advice}")
@@ -91,17 +149,18 @@ class _Folder:
     def read(self, with_modules: bool) -> SentenceModel:
         if not (modules := self.settings("", "modules.json", usually_absent=True)):
             return SentenceModel(self.name)
-        kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", module["type"]) for module in modules]
-        root = modules[0]["path"]
+        kinds, root = _kinds(modules), modules[0]["path"]
         encoder: Any = next((found for file in ENCODER_FILES if (found := self.settings(root, file))), {})
         model = SentenceModel(str(Path(self.name, root)) if root else self.name, encoder.get("max_seq_length"))
+        # Newer releases leave the length to the tokenizer. It holds even where a task was fine-tuned at another.
+        model.seq_len = model.seq_len or self.settings(root, "tokenizer_config.json").get("model_max_length")
         model.lower_case = bool(encoder.get("do_lower_case"))
         if not with_modules:
             return model
         self.require(kinds[:2] == ["Transformer", "Pooling"], f"the modules {', '.join(kinds)}")
         others = [key for key, value in encoder.items() if value and not HARMLESS.fullmatch(key)]
         self.require(not others, f"the setting {', '.join(others)}")
-        whole = self.settings("", "config_sentence_transformers.json")
+        whole = self.settings("", WHOLE)
         model.prompt = whole["prompts"][whole["default_prompt_name"]] if whole.get("default_prompt_name") else ""
         model.width, model.pooling = whole.get("truncate_dim"), self._pooling(modules[1]["path"], model.prompt)
         model.modules = [self._module(kind, m["path"]) for kind, m in zip(kinds[2:], modules[2:], strict=True)]
@@ -127,12 +186,7 @@ class _Folder:
         package, _, activation = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
         self.require(package.startswith("torch.nn") and activation in ACTIVATIONS, f"the activation {activation}")
         self.require(not settings.get("use_residual"), "a Dense module with a residual")
-        if path := self.file(folder, "model.safetensors"):
-            weights = load_file(path)
-        else:
-            path = self.file(folder, "pytorch_model.bin")
-            self.require(path, "a Dense module with no weights")
-            weights = torch.load(str(path), "cpu", weights_only=True)
+        weights = self.weights(folder)
         linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
         linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
         return nn.Sequential(linear, getattr(nn, activation)()).requires_grad_(False)

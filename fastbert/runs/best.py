@@ -1,14 +1,16 @@
-"""best/: the model that has scored highest on the dev data. It holds its own step and scores, for a resume to find."""
+"""best/: the model that has scored best on the dev data. It holds its own step, scores and checksums."""
 
 import json
-import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fastbert.files import remove, set_aside, write_folder, write_json
+from fastbert.errors import require
+from fastbert.files import remove, write_folder, write_json
+from fastbert.runs.checkpoint import checksums, damaged_file, seal, unreadable_file
 
-log = logging.getLogger(__name__)
+FORMAT_VERSION = 2
+NO_SCORES = {"format_version", "step", "metric", "from_decay_of", "crc32", "seal"}
 
 
 class Selection(NamedTuple):
@@ -21,11 +23,19 @@ class Selection(NamedTuple):
 class Best(NamedTuple):
     step: int
     metric: str
-    score: float
+    scores: dict[str, float]
+    from_decay_of: int | None = None
+    """If it is from a decay that was dropped to extend the run, the steps of that shorter run."""
 
     def beats(self, other: "Best | None") -> bool:
-        """Higher is better in every task's scores. A tie is not, so that patience runs out on a plateau."""
-        return other is None or self.score > other.score
+        """Higher is better in every score but the loss. A tie is not, so that patience runs out on a plateau."""
+        sign = -1 if self.metric == "loss" else 1
+        return other is None or sign * self.scores[self.metric] > sign * other.scores[self.metric]
+
+    def summary(self) -> str:
+        dropped = f" in the decay of the {self.from_decay_of}-step run that was extended" if self.from_decay_of else ""
+        scores = ", ".join(f"{name} {value:.4f}" for name, value in self.scores.items())
+        return f"the best by {self.metric}, of step {self.step}{dropped}, with {scores}"
 
 
 def _settle(folder: Path) -> None:
@@ -35,22 +45,37 @@ def _settle(folder: Path) -> None:
         following.rename(folder)
 
 
-def write(folder: Path, best: Best, scores: dict[str, float], fill: Callable[[Path], None]) -> None:
-    def fill_and_score(draft: Path) -> None:
-        fill(draft)
-        write_json(draft / "best.json", {"format_version": 1, "step": best.step, "metric": best.metric, **scores})
+def describe(folder: Path, best: Best) -> None:
+    """Writes best.json, for the files that are in the folder."""
+    stored: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": best.step, "metric": best.metric, **best.scores}
+    stored |= {"from_decay_of": best.from_decay_of} if best.from_decay_of else {}
+    stored["crc32"] = checksums(folder, set(folder.rglob("[!.]*")) - {folder / "best.json"})
+    write_json(folder / "best.json", stored | {"seal": seal(stored)})
 
-    write_folder(folder.with_name(f".next-{folder.name}"), fill_and_score)
+
+def write(folder: Path, best: Best, fill: Callable[[Path], None]) -> None:
+    def fill_and_describe(draft: Path) -> None:
+        fill(draft)
+        describe(draft, best)
+
+    write_folder(folder.with_name(f".next-{folder.name}"), fill_and_describe)
     _settle(folder)
 
 
-def read(folder: Path) -> Best | None:
+def read(folder: Path) -> tuple[Best | None, str | None]:
+    """What the folder holds, or else why it cannot be used. Both are None if there is no such folder."""
     _settle(folder)
     try:
         stored = json.loads((folder / "best.json").read_bytes())
-        return Best(int(stored["step"]), stored["metric"], float(stored[stored["metric"]]))
-    except (OSError, ValueError, KeyError, TypeError):
-        if folder.exists():
-            set_aside(folder)
-            log.warning("%s has no readable best.json: it is now damaged-best, and the search starts again", folder)
-        return None
+        version = stored["format_version"]
+        require(version <= FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
+        scores = {name: float(value) for name, value in stored.items() if name not in NO_SCORES}
+        best = Best(int(stored["step"]), stored["metric"], scores, stored.get("from_decay_of"))
+        # Version 1 has no checksums.
+        unsealed = version == 1 and "seal" not in stored
+        if best.metric in scores and (unsealed or stored["seal"] == seal(stored)):
+            damage = unreadable_file(folder) if unsealed else damaged_file(folder, stored["crc32"])
+            return None if damage else best, damage
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        pass
+    return None, "best.json is damaged" if folder.exists() else None

@@ -7,18 +7,20 @@ import json
 import re
 import shlex
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from fastbert.errors import require
 from fastbert.files import user_path
+from fastbert.runs import card
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MOMENTS = ("mean", "variance")
 COUNTERS = {"updates", "clean_steps", "skipped_in_a_row", "loss_scale"}
 NAME = re.compile(r"step-(\d{9})")
@@ -36,6 +38,8 @@ class State:
     steps_before: int = 0
     examples_before: int = 0
     """Of the runs that this one continues. Dropout and the data go on from there."""
+    first_loss: float | None = None
+    """On `Job.probe`, before any training. Version 2 lacks it, and it is then measured again."""
 
 
 def listed(checkpoints: Path) -> list[Path]:
@@ -56,8 +60,9 @@ def _crc32(path: Path) -> int:
 
 
 def checksums(root: Path, paths: Iterable[Path]) -> dict[str, int]:
-    """Of the files among them, by their names from `root`."""
-    return {str(path.relative_to(root)): _crc32(path) for path in sorted(paths) if path.is_file()}
+    """Of the files among them, by their names from `root`. A model card is the user's to edit."""
+    files = sorted(path for path in paths if path.is_file() and path.name != card.NAME)
+    return {str(path.relative_to(root)): _crc32(path) for path in files}
 
 
 def damaged_file(root: Path, expected: Mapping[str, int]) -> str | None:
@@ -69,27 +74,41 @@ def damaged_file(root: Path, expected: Mapping[str, int]) -> str | None:
     return None
 
 
-def _seal(stored: Mapping[str, Any]) -> int:
+def unreadable_file(model: Path) -> str | None:
+    """All that can be checked of a model's folder that has no checksums."""
+    for path in [model / "model.safetensors", model / "config.json", *model.glob("*.json")]:
+        try:
+            json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "pt")
+        except (FileNotFoundError, SafetensorError, ValueError):
+            return f"{path.name} is damaged"
+    return None
+
+
+def seal(stored: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: x for key, x in stored.items() if key != "seal"}, sort_keys=True).encode())
 
 
-def save_model(folder: Path, model: Any, tokenizer: Any) -> None:
+def save_model(folder: Path, model: Any, tokenizer: Any, files: Mapping[str, bytes]) -> None:
     """What `model.save_pretrained` writes. That has Accelerate import DeepSpeed, which takes seconds and prints."""
     model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
     model.config.save_pretrained(folder)
-    weights = {
-        name: x.contiguous() for name, x in model.state_dict().items() if name not in model.all_tied_weights_keys
-    }
+    tied = model.all_tied_weights_keys
+    weights = {name: weight.contiguous() for name, weight in model.state_dict().items() if name not in tied}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer.save_pretrained(folder)
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
-def fill(folder: Path, state: State, model: Any, tokenizer: Any, moments: Mapping[str, dict[str, Tensor]]) -> None:
-    save_model(folder / "model", model, tokenizer)
+def fill(
+    folder: Path, state: State, write_model: Callable[[Path], None], moments: Mapping[str, dict[str, Tensor]]
+) -> None:
+    write_model(folder / "model")
     for kind, tensors in moments.items():
         save_file(tensors, folder / f"{kind}.safetensors")
     stored = {"format_version": FORMAT_VERSION, **asdict(state), "crc32": checksums(folder, folder.rglob("*"))}
-    (folder / "state.json").write_text(json.dumps(stored | {"seal": _seal(stored)}, indent=1))
+    (folder / "state.json").write_text(json.dumps(stored | {"seal": seal(stored)}, indent=1))
 
 
 def read_stored(folder: Path) -> dict[str, Any]:
@@ -108,7 +127,7 @@ def damage(folder: Path) -> str | None:
         version = stored["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
         # Version 1 has no seal, which leaves the folder's name and the fields' shape to go by.
-        sealed = stored.get("seal") == _seal(stored) or (version == 1 and "seal" not in stored)
+        sealed = stored.get("seal") == seal(stored) or (version == 1 and "seal" not in stored)
         named = not NAME.fullmatch(folder.name) or stored["step"] == step_of(folder)
         counted = all(stored["counters"][name] >= 0 for name in COUNTERS)
         return damaged_file(folder, stored["crc32"]) if sealed and named and counted else "state.json is damaged"

@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from fastbert.errors import InputError, require
@@ -37,7 +36,10 @@ class RunFolder:
         self.settings, self.steps, self.record = settings, steps, Record.of(settings, contents, steps)
         self.path = user_path(settings.output)
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
-        self.best = self.path / "best"
+        self.best, self.best_review = self.path / "best", self.path / "best-review"
+        self.kept: best.Best | None = None
+        """What best/ holds at the start, if it is whole."""
+        self.best_damage: str | None = None
         self.run_json, self.results = self.path / "run.json", self.path / "results.json"
         self.earlier: Record | None = None
         """Of the run whose work is in the folder."""
@@ -54,7 +56,8 @@ class RunFolder:
             others = [path for path in self.path.iterdir() if path.name[0] != "." and path.name != "lost+found"]
             require(not others, f"--output {self.path} holds other files: give a new or empty folder")
         cleanup.enter_context(lock(self.path / ".lock", f"--output {self.path} is in use by another job"))
-        if checkpoint.listed(self.checkpoints) or self.model.exists() or best.read(self.best):
+        self.kept, self.best_damage = best.read(self.best)
+        if checkpoint.listed(self.checkpoints) or self.model.exists() or self.kept:
             self.earlier = Record.read(self.run_json)
             changes, steps = self.earlier.changes(self.record), self.earlier.steps_beside(self.record)
             if changes and changes.keys() <= LENGTH and self.steps > steps:
@@ -92,13 +95,18 @@ class RunFolder:
         last = checkpoint.step_of(self._listed()[0])
         return last if last < (self.earlier.steps or 0) else None
 
-    def finished(self) -> dict[str, float] | None:
-        """The results, if they and the model are as the run left them."""
+    def finished(self, keeps_best: bool) -> dict[str, float] | None:
+        """The results, if they and the models are as the run left them."""
         if not self.earlier or self.stable_until is not None:
             return None
         if self._stopped_early() and self.earlier.settings["patience"] < (self.record.settings["patience"] or math.inf):
             return None
         reason = self._damage(self.earlier) if self.results.exists() else "results.json is missing"
+        if not reason and self.best_damage:
+            reason = f"best/{self.best_damage}"
+        # The first release kept no best model, and no checksums.
+        if not (reason or self.kept) and keeps_best and self.earlier.crc32 and self._listed():
+            reason = "best/ is missing"
         if not reason:
             return json.loads(self.results.read_bytes())
         advice = "and no checkpoint is left to make it from: give a new folder"
@@ -115,13 +123,13 @@ class RunFolder:
             # Early records have no checksums, but the last checkpoint holds the same weights.
             weights = "model/model.safetensors"
             expected = {} if checkpoint.damage(last) else {weights: checkpoint.read_stored(last)["crc32"][weights]}
-            for path in [self.path / weights, self.model / "config.json", *self.model.glob("*.json"), self.results]:
-                try:
-                    read: Any = json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "pt")
-                    if path == self.results and not all(map(math.isfinite, read.values())):
-                        return "results.json has scores that are not finite"
-                except (FileNotFoundError, SafetensorError, ValueError, TypeError, AttributeError):
-                    return f"{path.relative_to(self.path)} is damaged"
+            if reason := checkpoint.unreadable_file(self.model):
+                return f"model/{reason}"
+            try:
+                if not all(map(math.isfinite, json.loads(self.results.read_bytes()).values())):
+                    return "results.json has scores that are not finite"
+            except (ValueError, TypeError, AttributeError):
+                return "results.json is damaged"
         return checkpoint.damaged_file(self.path, expected)
 
     def begin(self, config: Any, model_bytes: int, checkpoint_bytes: int) -> Path | None:
@@ -134,8 +142,15 @@ class RunFolder:
         self._check_room(model_bytes, checkpoint_bytes)
         # In this order, so that a kill at any point leaves a run that either length can go on with.
         self.results.unlink(missing_ok=True)
+        if self.best_damage:
+            outcome = "it is now damaged-best, and the search starts again from the checkpoints that are left"
+            log.warning("%s cannot be used (%s): %s", self.best, self.best_damage, outcome)
+            set_aside(self.best)
         if self.stable_until is not None:
             log.info("extending %s to %d steps, from before its decay", self.path, self.steps)
+            if self.earlier and self.kept and self.kept.step > self.stable_until and not self.kept.from_decay_of:
+                self.kept = self.kept._replace(from_decay_of=self.earlier.steps_beside(self.record))
+                best.describe(self.best, self.kept)
             for folder in self._listed():
                 if checkpoint.step_of(folder) > self.stable_until:
                     remove(folder)
@@ -204,8 +219,8 @@ class RunFolder:
     def save(self, step: int, fill: Fill) -> None:
         self._with_room(lambda: write_folder(self.checkpoints / f"step-{step:09d}", fill))
 
-    def save_best(self, found: best.Best, scores: dict[str, float], fill: Fill) -> None:
-        self._with_room(lambda: best.write(self.best, found, scores, fill))
+    def save_best(self, found: best.Best, fill: Fill) -> None:
+        self._with_room(lambda: best.write(self.best, found, fill))
 
     def prune(self) -> None:
         for folder in set(self._listed()[self.settings.keep_checkpoints :]) - {self._last_stable()}:
@@ -215,6 +230,10 @@ class RunFolder:
 
     def last_before(self, step: int) -> Path | None:
         return next((folder for folder in self._listed() if checkpoint.step_of(folder) < step), None)
+
+    def whole_before(self, step: int) -> list[Path]:
+        """Oldest first."""
+        return [x for x in self._listed()[::-1] if checkpoint.step_of(x) < step and not checkpoint.damage(x)]
 
     def publish(self, fill: Fill, results: dict[str, float]) -> None:
         """results.json marks the run as finished."""

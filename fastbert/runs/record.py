@@ -112,6 +112,15 @@ def was_trained_on(config: Any, fingerprint: str) -> bool:
     return isinstance(progress, dict) and progress.get("data") == _data_key({"train": fingerprint})
 
 
+def recorded_split(run: Path, fingerprint: str) -> str | None:
+    """How the run in that folder, if one has saved anything there, split the data with this fingerprint."""
+    if any((run / name).exists() for name in ("checkpoints", "model", "best")):
+        with contextlib.suppress(InputError, OSError):
+            contents = Record.read(run / "run.json").contents
+            return contents.get("dev") if contents.get("train") == fingerprint else None
+    return None
+
+
 def note_progress(config: Any, contents: dict[str, Any], steps: int, examples: int) -> None:
     setattr(config, PROGRESS, {"data": _data_key(contents), "steps": steps, "examples": examples})
 

@@ -35,7 +35,19 @@ class TrackedRun(NamedTuple):
 
 @contextlib.contextmanager
 def _wandb(wandb: Any, run: TrackedRun) -> Iterator[Send]:
-    tracked = wandb.init(
+    # A service that the program had started is the program's to end.
+    with contextlib.ExitStack() as stack:
+        if "WANDB_SERVICE" not in os.environ:
+            stack.callback(wandb.teardown)
+        tracked = _start_wandb(wandb, run)
+        stack.callback(lambda: tracked.finish(exit_code=0 if run.finished.is_set() else 1))
+        # Its own step may not go back, as a resumed run's does.
+        tracked.define_metric("*", step_metric="step")
+        yield lambda step, values: tracked.log({"step": step, **values})
+
+
+def _start_wandb(wandb: Any, run: TrackedRun) -> Any:
+    return wandb.init(
         project=os.environ.get("WANDB_PROJECT", PROJECT),
         name=os.environ.get("WANDB_NAME", run.folder.name),
         id=os.environ.get("WANDB_RUN_ID", run.id),
@@ -47,25 +59,27 @@ def _wandb(wandb: Any, run: TrackedRun) -> Iterator[Send]:
         # The console's messages quote the user's data.
         settings=wandb.Settings(console="off", quiet=True, finish_timeout=CLOSING_SECONDS),
     )
-    # Its own step may not go back, as a resumed run's does.
-    tracked.define_metric("*", step_metric="step")
-    try:
-        yield lambda step, values: tracked.log({"step": step, **values})
-    finally:
-        tracked.finish(exit_code=0 if run.finished.is_set() else 1)
+
+
+def _mlflow_run(client: Any, run: TrackedRun) -> str:
+    """The id of the one that the environment names, or that an earlier start made, or of a new one."""
+    if key := os.environ.get("MLFLOW_RUN_ID"):
+        return key
+    if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        known = client.get_experiment_by_name(name := os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT))
+        experiment = known.experiment_id if known else client.create_experiment(name)
+    earlier = client.search_runs([experiment], f"tags.fastbert_run = '{run.id}'")
+    found = earlier[0] if earlier else client.create_run(experiment, None, {"fastbert_run": run.id}, run.folder.name)
+    return found.info.run_id
 
 
 @contextlib.contextmanager
 def _mlflow(mlflow: Any, run: TrackedRun) -> Iterator[Send]:
-    client, name = mlflow.MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
-    known = client.get_experiment_by_name(name)
-    experiment = known.experiment_id if known else client.create_experiment(name)
-    if earlier := client.search_runs([experiment], f"tags.fastbert_run = '{run.id}'"):
-        key = earlier[0].info.run_id
-        client.update_run(key, status="RUNNING")
-    else:
-        key = client.create_run(experiment, tags={"fastbert_run": run.id}, run_name=run.folder.name).info.run_id
-        client.log_batch(key, params=[mlflow.entities.Param(name, str(value)) for name, value in run.settings.items()])
+    client = mlflow.MlflowClient()
+    client.update_run(key := _mlflow_run(client, run), status="RUNNING")
+    # MLflow refuses another value for a parameter that it has.
+    new = run.settings.keys() - client.get_run(key).data.params.keys()
+    client.log_batch(key, params=[mlflow.entities.Param(name, str(run.settings[name])) for name in new])
 
     def send(step: int, values: dict[str, float]) -> None:
         now = round(time.time() * 1000)

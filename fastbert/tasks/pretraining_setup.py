@@ -1,5 +1,6 @@
 """From a model's name and some corpora to a model and pre-training examples that are known to fit each other."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 from transformers import BertForPreTraining
 
 from fastbert.data.corpus.stored import Corpus
+from fastbert.data.sampling.documents import Documents
+from fastbert.data.sampling.seen import note_corpora, seen_documents
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_difference, warn_of_unknown
@@ -19,18 +22,27 @@ from fastbert.model.initialization import start_from_neighbours
 from fastbert.tables.labelled.options import Options
 from fastbert.tasks.pretraining import Scoring, Training
 from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint
-from fastbert.tasks.tokenizing import tokenizer_fingerprint
+from fastbert.tasks.tokenizing import tokenize_as_trained, tokenizer_fingerprint
 
 log = logging.getLogger(__name__)
 # --init neighbours counts at most this many rows of this length: 8 million tokens.
 COUNTED_ROWS, COUNTED_LENGTH = 16_384, 512
 
 
-def scoring_data(corpora: Sequence[Corpus], split: Split, seq_len: int, nsp: bool, count: int) -> Scoring:
-    """The seed and the masking are fixed, so that scores of different runs compare."""
+def scoring_data(
+    corpora: Sequence[Corpus], split: Split, seq_len: int, nsp: bool, count: int, config: Any = None
+) -> Scoring:
+    """The seed and the masking are fixed, so that scores of different runs compare. `config` is the model's."""
     for corpus in corpora:
         warn_of_unknown(corpus.manifest.unknown_tokens, corpus.manifest.tokens, str(corpus.path))
-    stream = ExampleStream(corpora, split, ExampleSettings(seq_len=seq_len, nsp=nsp, mask_rate=0.15, seed=0))
+
+    def left_out(documents: Documents) -> list[int]:
+        if seen := seen_documents(config, documents) if split == "heldout" else []:
+            counts = f"{len(seen)} of the {documents.count} held-out documents of {documents.corpus.path}"
+            log.warning("the model was trained on %s, through another corpus: they are not scored", counts)
+        return seen
+
+    stream = ExampleStream(corpora, split, ExampleSettings(seq_len=seq_len, nsp=nsp, mask_rate=0.15, seed=0), left_out)
     return Scoring(stream, min(count, stream.epoch_size))
 
 
@@ -68,6 +80,7 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
     if dropout is not None:
         loading.set_dropout(config, dropout)
     Options(pretrained=True).save(config)
+    note_corpora(config, (cutter.documents for cutter in training.stream.cutters))
     contents = tokenizer_fingerprint(tokenizer)
     torch.default_generator.manual_seed(settings.seed)
     if new:
@@ -82,8 +95,17 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
             loading.lengthen(model, settings.seq_len)
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(settings.nsp or not key.startswith(loading.next_sentence_prefixes(model)))
-    tokenizer.model_max_length = loading.usable_positions(model.config)
     return Start(model, training, contents)
+
+
+def tokenizer_to_save(name: str, corpus: Corpus, config: Any, seq_len: int) -> Any:
+    """The model's own, which has the corpus's ids, and may have another length or side to cut at."""
+    tokenizer, positions = corpus.tokenizer, loading.usable_positions(config)
+    tokenizer.model_max_length = positions
+    with contextlib.suppress(InputError):
+        tokenizer = tokenizer if name in loading.SIZES else load_tokenizer(name)
+    tokenize_as_trained(tokenizer, seq_len, positions, words=False)
+    return tokenizer
 
 
 def count_neighbours(model: Any, corpora: Sequence[Corpus], seed: int) -> None:

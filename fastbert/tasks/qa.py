@@ -13,7 +13,6 @@ from fastbert.data.inputs import Segments, Splitter, window_starts
 from fastbert.model.batch import Batch
 from fastbert.model.encoder import encode
 from fastbert.model.heads import class_loss_sum, span_logits
-from fastbert.tables.labelled.heldout import heldout_rows
 from fastbert.tables.labelled.questions import Question, read_questions
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.metrics import answer_scores
@@ -50,11 +49,6 @@ class QA(Objective):
     def split_texts(record: Question) -> Sequence[str]:
         """Whole passages, since one question gives away the answers of others."""
         return [record.passage]
-
-    @classmethod
-    def heldout_rows(cls, records: Sequence[Question]) -> set[int]:
-        """Whole passages, since one question gives away the answers of others."""
-        return heldout_rows([[record.passage] for record in records], [()] * len(records))
 
     def examples(self, records: Sequence[Question], source: TaskSource) -> Examples:
         return question_examples(records, source, self.splitter)

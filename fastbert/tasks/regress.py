@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastbert.data.examples import Examples, text_examples
 from fastbert.model.batch import Batch
-from fastbert.tables.labelled.heldout import heldout_rows
 from fastbert.tables.labelled.labels import read_numbers
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts
@@ -27,13 +26,6 @@ class Regress(Objective):
     @classmethod
     def head_settings(cls, records: Sequence[Texts], source: TaskSource) -> dict[str, Any]:
         return named_labels(["score"]) | {"problem_type": cls.problem_type}
-
-    @classmethod
-    def heldout_rows(cls, records: Sequence[Texts]) -> set[int]:
-        """A number's class is its fifth of the data."""
-        values = np.array([float(record.label) for record in records])
-        fifths = np.searchsorted(np.quantile(values, [0.2, 0.4, 0.6, 0.8]), values)
-        return heldout_rows([record.content for record in records], [[str(fifth)] for fifth in fifths])
 
     def examples(self, records: Sequence[Texts], source: TaskSource) -> Examples:
         examples = text_examples(records, source, self.splitter)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastbert.data.examples import Examples
 from fastbert.errors import require
-from fastbert.tables.labelled.heldout import heldout_rows
 from fastbert.tables.labelled.labels import NO, PLACEHOLDERS, YES, label_key
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts
@@ -18,17 +17,11 @@ from fastbert.tasks.multilabel import Multilabel, positive_weights
 
 
 class Rerank(Classify):
-    loss_sums = staticmethod(Multilabel.loss_sums)
+    loss_sum = staticmethod(Multilabel.loss_sum)
 
     @property
     def label_names(self) -> list[str]:
         return ["0", "1"]
-
-    @classmethod
-    def heldout_rows(cls, records: Sequence[Texts]) -> set[int]:
-        """Whole queries, since a reranker is used on new ones. With one query there is only the usual way."""
-        queries, labels = [record.texts[:1] for record in records], [[label_key(record.label)] for record in records]
-        return heldout_rows(queries, labels) or super().heldout_rows(records)
 
     def targets(self, records: Sequence[Texts], source: TaskSource) -> np.ndarray:
         for record in records:

@@ -13,7 +13,7 @@ from transformers.utils import cached_file
 from fastbert.data.settings import Split
 from fastbert.errors import require
 from fastbert.model import loading
-from fastbert.runs.record import was_trained_on
+from fastbert.tables.labelled.heldout import plain
 from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.choice import Choice
@@ -24,6 +24,7 @@ from fastbert.tasks.multilabel import Multilabel
 from fastbert.tasks.qa import QA
 from fastbert.tasks.regress import Regress
 from fastbert.tasks.rerank import Rerank
+from fastbert.tasks.splitting import BY_LABEL, NO_SPLIT, UNKNOWN, Rows, history
 from fastbert.tasks.tag import Tag
 from fastbert.tasks.task import Objective, Task, label_names
 from fastbert.tasks.tokenizing import load_splitter, say_stride, tokenize_as_trained, tokenizer_fingerprint
@@ -48,6 +49,7 @@ class Start(NamedTuple):
     """Fingerprints, for a resumed run to check."""
     heldout: Any = None
     """The task of the rows that were set aside, if any were."""
+    head_kept: bool = False
 
 
 def objective_of(config: Any) -> type[Objective]:
@@ -71,7 +73,7 @@ def load_trained(
     source.options, source.model_labels = replace(Options.load(config, name), **given), label_names(config)
     several = config.problem_type == "regression" and config.num_labels > 1
     require(not several, f"--model {name} gives several numbers for a text, and only one is supported")
-    objective = kind(config, load_splitter(name, config, seq_len, kind.reads_masks))
+    objective = kind(config, load_splitter(name, config, seq_len, kind.usual_seq_len))
     say_stride(objective, given.get("stride"))
     model, fresh = loading.load_model(loading.model_class(config, kind.head), name, config)
     if isinstance(objective, Fill):
@@ -87,21 +89,24 @@ def has_trained_nsp(model: Any, fresh: set[str]) -> bool:
     return loading.has_next_sentence(model.config) and not any(key.startswith(prefixes) for key in fresh)
 
 
-def _set_aside(kind: type[Objective], records: list[Any], source: TaskSource) -> tuple[list[Any], list[Any]]:
-    """Those to train on, and those to score on."""
-    rows, advice = kind.heldout_rows(records), "give --dev FILE to score on other data"
-    if rows:
-        held = f"{len(rows):,} of the {len(records):,} rows of {source.name} are held out to score on"
-        log.warning("%s, by label and with copies kept together: %s, or --dev none to train on all", held, advice)
+def _set_aside(rows: Rows, split: str) -> tuple[set[int], str]:
+    """A run that began by label goes on with just those rows."""
+    name, advice = rows.source.name, "give --dev FILE to score on other data"
+    either = f"{advice}, or --dev none to train on all"
+    held, split = (rows.by_label(), split) if split == BY_LABEL else rows.heldout(either)
+    if held:
+        share = f"{len(held):,} of the {len(rows.records):,} rows of {name} are held out to score on"
+        log.warning("%s, with copies and each query's rows kept together: %s", share, either)
     else:
-        log.warning("%s has too few different rows to hold any out, so nothing is scored: %s", source.name, advice)
-    return [record for row, record in enumerate(records) if row not in rows], [records[row] for row in sorted(rows)]
+        log.warning("%s has too few different rows to hold any out, so nothing is scored: %s", name, advice)
+    return held, split
 
 
 def start_training(
     kind: type[Objective], name: str, source: TaskSource, *, seq_len: int, stride: int | None, dropout: float | None,
-    seed: int, hold_out: bool = False,
+    seed: int, split: str = NO_SPLIT, released: str | None = None,
 ) -> Start:  # fmt: skip
+    """`released` is as `Rows` takes it."""
     earlier = loading.load_config(name)
     source.remember(seq_len=seq_len, stride=stride or Options.stride, windows=bool(stride))
     records = list(kind.read(source))
@@ -112,9 +117,13 @@ def start_training(
         loading.set_dropout(config, dropout)
     objective = kind(config, splitter := load_splitter(name, config, seq_len))
     say_stride(objective, stride)
-    records, held = _set_aside(kind, records, source) if hold_out else (records, [])
-    training = Task(objective, records, source, seed)
-    heldout = Task(objective, held, _read_as(training, source.heldout_part())) if held else None
+    # Other labels are a sign of other data.
+    rows = Rows(kind, records, source, history(config), released if head.kept or released != UNKNOWN else None)
+    held, split = (set(), split) if split == NO_SPLIT else _set_aside(rows, split)
+    rows.record(config, held, split)
+    training = Task(objective, [record for row, record in enumerate(records) if row not in held], source, seed)
+    scored = [records[row] for row in sorted(held)]
+    heldout = Task(objective, scored, _read_as(training, source.heldout_part())) if held else None
     source.options.save(config)
     torch.default_generator.manual_seed(seed)
     model, fresh = loading.load_model(
@@ -125,20 +134,28 @@ def start_training(
     if not head.kept:
         loading.reset_head(model)
     tokenize_as_trained(splitter.tokenizer, seq_len, loading.usable_positions(config), words=kind is Tag)
-    return Start(model, training, contents, heldout)
+    return Start(model, training, contents, heldout, head.kept)
 
 
-def scoring_task(objective: Objective, source: TaskSource, most: int | None = None, split: Split | None = None) -> Task:
+def scoring_task(
+    objective: Objective, source: TaskSource, most: int | None = None, split: Split | None = None,
+    released: str | None = None,
+) -> Task:  # fmt: skip
     """On at `most` that many of the source's records, from all through it."""
     records = list(objective.read(source))
     source.require_examples(len(records))
+    earlier = history(objective.config)
     if split in ("heldout", "train"):
-        held = objective.heldout_rows(records)
+        advice = "score it on other data, or on all of this with --split all" if split == "heldout" else None
+        splits: set[str | None] = {trained.split for trained in earlier} or {released}
+        unsplit = f"--split heldout: the model is not known to have held out any of {source.name}: {advice}"
+        require(not (advice and splits <= {NO_SPLIT, UNKNOWN}), unsplit)
+        held, _ = Rows(type(objective), records, source, earlier, released).heldout(advice)
         records = [record for row, record in enumerate(records) if (row in held) == (split == "heldout")]
         require(records, f"--split {split}: {source.name} has too few different rows to hold any out")
-    elif split is None and was_trained_on(objective.config, source.fingerprint()):
-        advice = "If a tenth was held out, --split heldout scores that"
-        log.warning("the model was trained on %s, which flatters the scores. %s", source.name, advice)
+    elif not split and (earlier or released):
+        advice = ". If a tenth was held out, --split heldout scores that"
+        Rows(type(objective), records, source, earlier, released).warn_if_seen(advice)
     count = min(most or len(records), len(records))
     return Task(objective, [records[number * len(records) // count] for number in range(count)], source)
 
@@ -151,10 +168,12 @@ def _read_as(training: Task, source: TaskSource) -> TaskSource:
 def dev_task(training: Task, source: TaskSource) -> Task:
     """Its source is read as training's was."""
     _read_as(training, source)
-    dev = scoring_task(training.objective, source)
-    trained_on = {record.content for record in training.examples.records}
+    dev = scoring_task(objective := training.objective, source, split="all")
+    if earlier := history(objective.config)[:-1]:
+        Rows(type(objective), dev.examples.records, source, earlier).warn_if_seen("")
+    trained_on = {tuple(map(plain, record.content)) for record in training.examples.records}
     for record in dev.examples.records:
-        if record.content in trained_on:
+        if tuple(map(plain, record.content)) in trained_on:
             source.note("rows that are also in --train, which flatter the scores", record.where)
     return dev
 

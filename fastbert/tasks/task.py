@@ -1,5 +1,6 @@
 """A task is an objective and some examples. Together they are what the training loop and inference take."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -7,18 +8,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastbert.data.examples import Examples
 from fastbert.data.inputs import Splitter
 from fastbert.data.ragged import cumulative, ranges
-from fastbert.errors import require
 from fastbert.model.batch import Batch, Outputs
 from fastbert.model.loading import Head
-from fastbert.tables.labelled.heldout import heldout_rows
-from fastbert.tables.labelled.labels import label_key
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.review import Review
+
+# In the loss a label that the model lacks has this logit, whose probability is about the least that fp32 adds to 1.
+UNSEEN_LOGIT = -16.0
+LOSS_EXAMPLES = 256
 
 
 class Objective:
@@ -31,7 +34,8 @@ class Objective:
     head: ClassVar[Head | None]
     problem_type: ClassVar[str | None] = None
     """What transformers calls the loss of a head for sequences."""
-    reads_masks: ClassVar[bool] = False
+    usual_seq_len: ClassVar[int | None] = None
+    """The windows for a model that does not say at what length it was trained. None is as long as fits."""
     takes_stride: ClassVar[bool] = False
     pooled = False
     """There is one output for each example, in place of one for each row that the head reads."""
@@ -55,11 +59,6 @@ class Objective:
     def split_texts(record: Any) -> Sequence[str]:
         """A text, or a query and what goes with it. Rows with the same text or query are held out together."""
         return record.content
-
-    @classmethod
-    def heldout_rows(cls, records: Sequence[Any]) -> set[int]:
-        labels = [set(map(label_key, cls.labels_of(record))) for record in records]
-        return heldout_rows([record.content for record in records], labels)
 
     @classmethod
     def head_settings(cls, records: Sequence[Any], source: TaskSource) -> dict[str, Any]:
@@ -128,11 +127,6 @@ class Task:
         self.count = len(examples.lengths)
         source.require_examples(self.count)
         source.count_tokens(examples.inputs, objective.splitter)
-        one_segment = getattr(objective.config, "type_vocab_size", None) == 1
-        require(
-            not (one_segment and examples.inputs.type_ids.any()),
-            "--model has one segment embedding, and pairs need two",
-        )
 
     @property
     def most_tokens(self) -> int:
@@ -167,19 +161,38 @@ class Task:
         epoch, turn = divmod(step - 1, self.steps_in_epoch(batch_size))
         return _epoch_order(self.seed, epoch, self.count)[turn * batch_size : (turn + 1) * batch_size]
 
+    def outliers(self) -> list[int]:
+        """The examples with the lowest and the highest target. One large number can outweigh all other rows."""
+        targets = self.examples.targets
+        return [] if targets is None or targets.ndim > 1 else [int(targets.argmin()), int(targets.argmax())]
+
     def in_order(self, outputs: Outputs) -> Tensor:
         """From each batch's example numbers and outputs: the outputs of all examples, with no slack."""
         counts = np.ones(self.count, np.int64) if self.objective.pooled else self.examples.read_counts
-        numbers = np.concatenate([numbers for numbers, _ in outputs])
-        real = torch.cat([rows[: counts[numbers].sum()] for numbers, rows in outputs])
-        return real[ranges(cumulative(counts[numbers])[np.argsort(numbers)], counts)]
+        starts, first = cumulative(counts), outputs[0][1]
+        ordered = first.new_empty(int(starts[-1]), *first.shape[1:])
+        for numbers, rows in outputs:
+            ordered[ranges(starts[numbers], counts[numbers])] = rows[: counts[numbers].sum()]
+        return ordered
 
     def review(self, outputs: Outputs) -> Review:
         return self.objective.review(self.examples, self.in_order(outputs))
+
+    def _mean_loss(self, ordered: Tensor) -> float:
+        """The loss that training lowers, from all the outputs in order."""
+        grouped = copy.copy(self)
+        grouped.examples = examples = self.objective.as_trained(self.examples)
+        cu_rows, total, terms = cumulative(examples.read_counts), 0.0, 0
+        for start in range(0, len(examples.lengths), LOSS_EXAMPLES):
+            end = min(start + LOSS_EXAMPLES, len(examples.lengths))
+            batch, rows = grouped.batch(np.arange(start, end)), ordered[cu_rows[start] : cu_rows[end]]
+            rows = F.pad(rows, (0, len(examples.source.unseen_labels)), value=UNSEEN_LOGIT)
+            total, terms = total + float(self.objective.loss_sum(rows, batch)), terms + batch.counts[0]
+        return total / max(terms, 1)
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         """If any output is not finite, no score is."""
         ordered = self.in_order(outputs)
         if ordered.isfinite().all():
-            return self.objective.scores(self.examples, ordered)
-        return dict.fromkeys(self.objective.scores(self.examples, torch.zeros_like(ordered)), math.nan)
+            return self.objective.scores(self.examples, ordered) | {"loss": self._mean_loss(ordered)}
+        return dict.fromkeys([*self.objective.scores(self.examples, torch.zeros_like(ordered)), "loss"], math.nan)

@@ -8,10 +8,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fastbert.model.batch import Batch, Outputs
@@ -49,6 +50,30 @@ class ScoringData(BatchSource, Protocol):
         """From each batch's example numbers and outputs. Every example is there once, in no set order."""
 
 
+@dataclass
+class Probe:
+    """Some training examples as ScoringData, whose one score is the training loss."""
+
+    training: TrainingData
+    numbers: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.count = len(self.numbers)
+
+    def lengths(self, numbers: np.ndarray) -> np.ndarray:
+        return self.training.lengths(self.numbers[numbers])
+
+    def batch(self, numbers: np.ndarray) -> Batch:
+        return self.training.batch(self.numbers[numbers])
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        return torch.stack([self.training.loss_sums(model, batch).cpu().double(), torch.tensor(batch.counts)])
+
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        sums, counts = torch.stack([output for _, output in outputs]).sum(0)
+        return {"loss": float((sums / counts.clamp(min=1)).sum())}
+
+
 class Share(NamedTuple):
     """This rank's part of some examples."""
 
@@ -64,6 +89,14 @@ def split_evenly(lengths: np.ndarray, parts: int) -> list[np.ndarray]:
     turn = np.arange(len(order)) % (2 * parts)
     part = np.minimum(turn, 2 * parts - 1 - turn)
     return np.split(order[np.argsort(part, kind="stable")], np.bincount(part, minlength=parts).cumsum()[:-1])
+
+
+def fewest_passes(lengths: np.ndarray, room: int, ranks: Ranks, most: int) -> int:
+    """In which no rank's pass has more than `room` tokens."""
+    for passes in range(1, most):
+        if all(lengths[part].sum() <= room for part in split_evenly(lengths, ranks.count * passes)):
+            return passes
+    return most
 
 
 def make_share(source: BatchSource, numbers: np.ndarray, ranks: Ranks, passes: int, rounded: bool = False) -> Share:

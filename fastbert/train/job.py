@@ -1,14 +1,19 @@
 """What `pretrain` and `finetune` hand to the loop."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fastbert.model.batch import Outputs
 from fastbert.runs import best
-from fastbert.train.feed import ScoringData, TrainingData
+from fastbert.train.feed import Probe, ScoringData, TrainingData
 from fastbert.train.plan import Load
+
+# Each of a masked LM's examples has many labels, so fewer give as sure a loss.
+PROBED, PROBED_MASKED = 256, 24
 
 
 @dataclass
@@ -23,12 +28,25 @@ class Job:
     seq_len: int
     contents: dict[str, Any]
     """For each setting that is a path, a fingerprint of what it holds."""
-    review: Callable[[Outputs, Path], dict[str, Any]] | None = None
-    """Describes the final model in the run's folder, from its held-out outputs. Returns what the results gain."""
+    review: Callable[[dict[str, float], Outputs, Path, bool], dict[str, Any]] | None = None
+    """From a model's held-out scores and outputs, describes it in a folder, and aloud if asked. Returns the results."""
     selection: best.Selection | None = None
     """How the best model is chosen, if one is kept. It needs `heldout`."""
     initialize: Callable[[], None] | None = None
     """Sets the model's first weights. Only the leader calls it, and not on resume."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """By name, what every saved model takes over from the first one's folder."""
+    windows: int = 1
+    """The most that one training example has. A held-out example is a single window."""
+    outliers: Sequence[int] = ()
+    """Training examples without which a sample could misjudge the loss."""
+
+    def probe(self, batch_size: int) -> Probe:
+        """The first examples that the run trains on. Their loss tells a ruined model from one that overfits."""
+        most = PROBED if self.model.get_output_embeddings() is None else PROBED_MASKED
+        steps = range(1, min(self.steps, -(-most // batch_size)) + 1)
+        first = np.concatenate([self.training.step_numbers(step, batch_size) for step in steps])[:most]
+        return Probe(self.training, np.union1d(first, np.array(self.outliers, np.int64)))
 
     def load(self, batch_size: int) -> Load:
         """From the first step's examples, so that it is the same on every start."""
@@ -41,6 +59,7 @@ class Job:
         """The bytes of the saved models, and of a checkpoint."""
         weights = list(self.model.parameters())
         model = 4 * sum(weight.numel() for weight in weights) + 24 * len(self.tokenizer)
+        model += sum(map(len, self.files.values()))
         moments = 8 * sum(weight.numel() for weight in weights if weight.requires_grad)
         return model * (2 if self.selection else 1), model + moments
 

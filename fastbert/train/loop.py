@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 import math
-import signal
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
@@ -13,26 +12,25 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from fastbert.errors import InputError, require
 from fastbert.model.batch import Outputs
-from fastbert.runs import best, checkpoint, record
+from fastbert.runs import best, card, checkpoint, record
 from fastbert.runs.folder import RunFolder
 from fastbert.runs.logs import RunLog
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import Share, ahead, all_outputs, make_share
+from fastbert.train.feed import Share, ahead, fewest_passes, make_share
 from fastbert.train.job import Job
 from fastbert.train.meter import Meter
 from fastbert.train.ranks import Ranks, named_failures
 from fastbert.train.settings import TrainSettings
 from fastbert.train.stopping import stop_request
+from fastbert.train.weights import Weights
 from fastbert_kernels.backend import backend_for
 
 # More than fp16 needs to halve its loss scale from the highest to 1.
 MOST_SKIPPED = 30
-# Held-out examples that each rank tries the weights on before they are saved.
-TRIAL_EXAMPLES = 8
+LOWER_RATE = "Start a new run with a lower --lr"
 log = logging.getLogger(__name__)
 
 
@@ -51,8 +49,10 @@ class _Report:
 
 
 class Loop:
-    def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack) -> None:
-        self.job, self.ranks, self.folder, settings = job, ranks, folder, folder.settings
+    def __init__(
+        self, job: Job, settings: TrainSettings, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.job, self.ranks, self.folder = job, ranks, folder
         resumed = ranks.on_leader(lambda: folder.begin(job.model.config, *job.sizes()))
         source = None if resumed else settings.optimizer_from
         inherited = ranks.on_leader(lambda: checkpoint.find_optimizer_state(source) if source else None)
@@ -74,8 +74,13 @@ class Loop:
         load, tuning = job.load(settings.batch_size), self.start.tuning
         starting = started_engine(job.model, job.training.loss_sums, settings, ranks, load, job.steps, tuning)
         self.engine = cleanup.enter_context(starting)
-        if folder_to_load := resumed or inherited:
-            self._restore(folder_to_load, weights=bool(resumed))
+        self.weights = Weights(job, self.engine, settings.batch_size)
+        first_loss = self.start.first_loss
+        self.first_loss = self.start.first_loss = self.weights.training_loss() if first_loss is None else first_loss
+        if resumed:
+            self.weights.load(resumed / "model")
+        if optimizer_folder := resumed or inherited:
+            self.weights.load_optimizer(optimizer_folder)
         self._check_metric()
         self._announce()
         self.request = cleanup.enter_context(stop_request(ranks.launched))
@@ -83,35 +88,23 @@ class Loop:
         if self.log:
             cleanup.callback(self.log.close)
         self.meter = Meter(job.model.config, ranks, ranks.dtype(settings.precision).itemsize == 2)
+        self.card = card.Card(folder.record.settings, job.steps, not job.model.name_or_path)
         self.unread: _Report | None = None
         self.scores: dict[str, float] = {}
         self.outputs: Outputs = ()
-        self.best = ranks.on_leader(lambda: best.read(folder.best))
         self.stopping = self.out_of_patience = False
+        self.best = self.kept = ranks.on_leader(lambda: folder.kept)
+        """The best so far, and the one in best/. They differ if it could not be written."""
+        if resumed and job.selection and not self.kept:
+            self._search_checkpoints(job.selection.metric, resumed)
         self.stuck = False
         """Whether the latest steps were skipped, for a reason that a lower loss scale cannot cure."""
-
-    def _load(self, kind: str, path: Path) -> None:
-        """Sets the master weights, or one of their moments."""
-        tensors = load_file(path) if self.ranks.leader else {}
-        slots = [slot for unit in self.engine.optimizer.units for slot in unit.slots]
-        odd = [slot.name for slot in slots if slot.name not in tensors or tensors[slot.name].shape != slot.shape]
-        odd = self.ranks.gather(odd)[0]
-        require(not odd, f"{path} is of another model: its {odd[:1]} is missing or has another shape")
-        self.engine.optimizer.distribute(kind, tensors)
-
-    def _restore(self, folder: Path, weights: bool) -> None:
-        if weights:
-            self._load("master", folder / "model/model.safetensors")
-        for kind in checkpoint.MOMENTS:
-            self._load(kind, folder / f"{kind}.safetensors")
-        self.engine.optimizer.restore_counters(self.ranks.on_leader(lambda: checkpoint.read_state(folder)).counters)
 
     def _check_metric(self) -> None:
         """Before any training. The scores' names depend on the labels, so it scores outputs of zero."""
         if (heldout := self.job.heldout) and self.job.selection and (metric := self.job.selection.metric):
             numbers = np.arange(heldout.count)
-            zeros = torch.zeros(()).expand(heldout.lengths(numbers).sum(), *self._trial_outputs().shape[1:])
+            zeros = torch.zeros(()).expand(heldout.lengths(numbers).sum(), *self.weights.trial_outputs().shape[1:])
             names = heldout.metrics([(numbers, zeros)])
             require(metric in names, f"--metric {metric} is not among this task's: {', '.join(names)}")
 
@@ -139,17 +132,35 @@ class Loop:
                 saves, scores = self._due(settings.save_every), self._due(settings.eval_every)
                 if saves or scores or self.stopping or self.step == last_stable:
                     self._pause(saves or self.step == last_stable, scores)
-        fill = self._model_writer()
+        return self._finish()
+
+    def _finish(self) -> dict[str, Any]:
+        folder, ranks, fill = self.folder, self.ranks, self._model_writer(self.scores)
+        if ruin := self.weights.ruin(self.first_loss):
+            kept = f". {folder.best} has the model of step {self.kept.step}" if self.kept else ""
+            raise InputError(f"training diverged, so no model was written: {ruin}{kept}. {LOWER_RATE}")
         if self.log:
             self.log.bar.close()
-        if review := job.review:
-            self.scores |= self.ranks.on_leader(lambda: review(self.outputs, self.folder.path))
-        self.ranks.on_leader(lambda: self.folder.publish(fill, self.scores))
-        if kept := self.best:
-            self._say(f"{self.folder.best} is the model of step {kept.step}, with {kept.metric} {kept.score:.4f}")
+        results: dict[str, Any] = self.scores
+        if review := self.job.review:
+            results = ranks.on_leader(lambda: review(self.scores, self.outputs, folder.path, True))
+            if self.kept:
+                if self.kept.step != self.step or self.kept.from_decay_of:
+                    self.weights.load(folder.best)
+                    self._score()
+                ranks.on_leader(lambda: review(self.scores, self.outputs, folder.best_review, False))
+        ranks.on_leader(lambda: folder.publish(fill, results))
+        if self.kept:
+            self._say(f"the results are those of {folder.model}, the last model, of step {self.step}")
+            self._say(f"{folder.best} is {self.kept.summary()}. {folder.best_review} has its mistakes")
         if self.log:
             self.log.finished.set()
-        return self.scores
+        self._stop_if_asked()
+        return results
+
+    def _stop_if_asked(self) -> None:
+        self.request.number = max(self.ranks.gather(self.request.number)) or self.request.number
+        self.request.stop_if_asked()
 
     def _pause(self, saves: bool, scores: bool) -> None:
         self._read_report()
@@ -166,8 +177,7 @@ class Loop:
         self.ranks.on_leader(self.folder.prune)
         if self.stopping:
             self._say(f"stopped after step {self.step}; the same command goes on from the last checkpoint")
-            number = max(self.ranks.gather(self.request.number))
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            self._stop_if_asked()
 
     def _say(self, message: str) -> None:
         if self.log:
@@ -186,8 +196,12 @@ class Loop:
             raise
 
     def _make_share(self, step: int) -> Share:
-        numbers = self.job.training.step_numbers(self.batches_before + step, self.settings.batch_size)
-        return make_share(self.job.training, numbers, self.ranks, self.engine.plan.passes, self.engine.plan.graphs)
+        job, plan = self.job, self.engine.plan
+        numbers, passes = job.training.step_numbers(self.batches_before + step, self.settings.batch_size), plan.passes
+        if job.windows > 1 and not self.settings.micro_batch_size:
+            # The plan allows for a step of nothing but the longest texts, and most steps need fewer passes.
+            passes = fewest_passes(job.training.lengths(numbers), plan.micro_size * job.seq_len, self.ranks, passes)
+        return make_share(job.training, numbers, self.ranks, passes, plan.graphs)
 
     def _train(self, share: Share) -> None:
         self.step += 1
@@ -232,17 +246,17 @@ class Loop:
         require(self.step, "--model gives values that are not finite before any training: is it damaged?")
         good = self.ranks.on_leader(lambda: self.folder.last_before(self.step))
         kept = f"The last good checkpoint is {good}" if good else "There is no good checkpoint"
-        advice = (
-            "Start a new run with a lower --lr" + ", or go on with --precision bf16" * self.engine.optimizer.scales_loss
-        )
+        advice = LOWER_RATE + ", or go on with --precision bf16" * self.engine.optimizer.scales_loss
         raise InputError(f"training diverged, so no model was written: {cause}. {kept}. {advice}")
 
+    def _score(self) -> None:
+        self.scores, self.outputs = self.weights.score()
+
     def _evaluate(self) -> None:
-        if not (heldout := self.job.heldout):
+        if not self.job.heldout:
             return
         with self.meter.paused():
-            self.outputs = all_outputs(self.engine.apply, heldout, self.ranks, self.engine.plan.micro_size)
-            self.scores = heldout.metrics(self.outputs)
+            self._score()
             if not all(map(math.isfinite, self.scores.values())):
                 self._diverged(f"the held-out scores after step {self.step} are not finite")
             if self.log:
@@ -251,32 +265,42 @@ class Loop:
                 self._keep_best(*self.job.selection)
 
     def _keep_best(self, metric: str | None, patience: int | None) -> None:
-        metric = metric or next(iter(self.scores))
-        found = best.Best(self.step, metric, self.scores[metric])
+        found = best.Best(self.step, metric or next(iter(self.scores)), self.scores)
+        if found.beats(self.kept) and not self.weights.ruin(self.first_loss):
+            fill = self._model_writer(self.scores)
+            try:
+                self.ranks.on_leader(lambda: self.folder.save_best(found, fill))
+                self.kept = found
+            except InputError as error:
+                self._say(f"the best model so far, of step {self.step}, is lost, and training goes on: {error}")
         if found.beats(self.best):
-            fill = self._model_writer()
-            self.ranks.on_leader(lambda: self.folder.save_best(found, self.scores, fill))
             self.best = found
         elif self.best and patience:
             # Counted in steps, since a resumed run may go over the best one's ground again.
             self.out_of_patience = self.best.step + patience * self.settings.eval_every <= self.step < self.job.steps
             if self.out_of_patience:
-                self._say(f"stopping early: {metric} has not improved since step {self.best.step}")
+                self._say(f"stopping early: {found.metric} has not improved since step {self.best.step}")
 
-    def _model_writer(self) -> Callable[[Path], None]:
-        return partial(checkpoint.save_model, model=self._sound_model(), tokenizer=self.job.tokenizer)
+    def _search_checkpoints(self, metric: str | None, resumed: Path) -> None:
+        """For a best/ that is lost: the older checkpoints that were evaluated are evaluated again."""
+        for folder in [*self.ranks.on_leader(lambda: self.folder.whole_before(self.step)), resumed]:
+            self.step = checkpoint.step_of(folder)
+            self.weights.load(folder / "model")
+            if folder != resumed and self._due(self.settings.eval_every):
+                self._score()
+                self._keep_best(metric, None)
 
-    def _trial_outputs(self) -> torch.Tensor:
-        trial: Any = self.job.heldout or self.job.training
-        count = min(trial.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * self.ranks.count)
-        return self.engine.apply(trial.outputs, make_share(trial, np.arange(count), self.ranks, 1).batches[0])
+    def _model_writer(self, scores: dict[str, float]) -> Callable[[Path], None]:
+        model = self._sound_model()
+        files = self.job.files | {card.NAME: self.card.text(self.job.model.config, self.step, scores)}
+        return partial(checkpoint.save_model, model=model, tokenizer=self.job.tokenizer, files=files)
 
     def _sound_model(self) -> Any:
         """On the leader, the model to save. An update from a finite gradient can still leave weights that overflow."""
         job, ranks, model = self.job, self.ranks, self.engine.export()
         if not ranks.on_leader(lambda: all(weight.isfinite().all() for weight in model.parameters())):
             self._diverged(f"the weights after step {self.step} are not finite")
-        if not all(ranks.gather(bool(self._trial_outputs().isfinite().all()))):
+        if not all(ranks.gather(bool(self.weights.trial_outputs().isfinite().all()))):
             self._diverged(f"the model's outputs after step {self.step} are not finite")
         if ranks.leader:
             examples = (self.batches_before + self.step) * self.settings.batch_size
@@ -285,14 +309,11 @@ class Loop:
 
     def _save(self) -> None:
         with self.meter.paused():
-            model, optimizer = self._sound_model(), self.engine.optimizer
+            write_model, optimizer = self._model_writer({}), self.engine.optimizer
             moments = {kind: optimizer.collect(kind) for kind in checkpoint.MOMENTS}
             counters = {name: counter.item() for name, counter in optimizer.counters.items()}
             state = replace(self.start, step=self.step, counters=counters, tuning=self.engine.tuning)
-
-            def fill(folder: Any) -> None:
-                checkpoint.fill(folder, state, model, self.job.tokenizer, moments)
-
+            fill = partial(checkpoint.fill, state=state, write_model=write_model, moments=moments)
             try:
                 self.ranks.on_leader(lambda: self.folder.save(self.step, fill))
             except InputError as error:
@@ -306,7 +327,7 @@ def train(job: Job, settings: TrainSettings, ranks: Ranks) -> dict[str, float]:
     folder = RunFolder(settings, job.contents, job.steps)
     with named_failures(), contextlib.ExitStack() as cleanup:
         ranks.on_leader(lambda: folder.claim(cleanup, ranks.launched))
-        if (results := ranks.on_leader(folder.finished)) is not None:
+        if (results := ranks.on_leader(lambda: folder.finished(bool(job.selection)))) is not None:
             log.info("%s is already finished", folder.path)
             return results
-        return Loop(job, ranks, folder, cleanup).run()
+        return Loop(job, settings, ranks, folder, cleanup).run()

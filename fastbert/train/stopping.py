@@ -60,10 +60,18 @@ class StopRequest:
     def note(self, number: int, _frame: Any = None) -> None:
         self.number = self.number or number
 
+    def stop_if_asked(self) -> None:
+        if number := self.number:
+            self.number = 0
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
 
 @contextlib.contextmanager
 def stop_request(launched: bool) -> Iterator[StopRequest]:
-    """Inside it, signals are only noted. That takes the main thread: in any other they stay the program's own."""
+    """Inside it signals are only noted, and however it ends they are then obeyed.
+
+    That takes the main thread: in any other they stay the program's own.
+    """
     request, caught = StopRequest(launched), [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under `nohup`.
         caught.append(signal.SIGHUP)
@@ -74,3 +82,4 @@ def stop_request(launched: bool) -> Iterator[StopRequest]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        request.stop_if_asked()

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from fastbert.data.corpus.heldout import TextHash, is_heldout
 from fastbert.data.sampling.documents import Documents, split_documents
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings
+from fastbert.tasks.pretraining_setup import scoring_data, start_training
 from tests.data.corpora import as_version_1, prepare, prose, texts_of, write
 
 DOCUMENTS = prose(400).strip().split("\n\n")
@@ -38,6 +40,18 @@ def test_small_corpora_have_two_documents_a_side_and_train_on_their_giant(tmp_pa
         heldout, train = texts(corpus), texts(corpus, "train")
         assert min(len(heldout), len(train)) >= 2 and not set(heldout) & set(train)
         assert max(map(len, heldout)) < max(map(len, train)) / 4
+
+
+def test_a_model_is_never_scored_on_a_giant_that_it_trained_on_before_the_corpus_grew(tmp_path):
+    giants = ("\n".join(DOCUMENTS[start : start + 4]) for start in range(200, 390))
+    giant = next(text for text in giants if is_heldout(0, np.array([TextHash.of(text).value]), np.empty(0)))
+    small = corpus_of(tmp_path / "small", [giant, *DOCUMENTS[:6]])
+    grown = corpus_of(tmp_path / "grown", [giant, *DOCUMENTS[:150]])
+    (moved,) = set(texts(small, "train")) & set(texts(grown))
+    model = start_training("tiny", [small], ExampleSettings(nsp=False), None).model
+    for corpus, wanted in ((small, texts(small)), (grown, sorted(set(texts(grown)) - {moved}))):
+        (cutter,) = scoring_data([corpus], "heldout", 32, False, 9, model.config).stream.cutters
+        assert texts_of(cutter.documents) == wanted
 
 
 @pytest.fixture

@@ -122,6 +122,20 @@ def test_the_first_format_resumes_and_its_step_is_checked(command, unfinished, w
     assert_same_run(unfinished, whole)
 
 
+def test_the_second_format_resumes(command, unfinished, whole):
+    def as_version_2(stored):
+        del stored["first_loss"]
+        stored["format_version"] = 2
+        stored["seal"] = checkpoint.seal(stored)
+
+    shutil.rmtree(unfinished / "checkpoints/step-000000008")
+    edit(unfinished / "checkpoints/step-000000006/state.json", as_version_2)
+    main(command())
+    assert_same_run(unfinished, whole)
+    ours, wanted = (checkpoint.read_state(run / "checkpoints/step-000000008") for run in (unfinished, whole))
+    assert ours == wanted and not list(unfinished.glob("checkpoints/damaged-*"))
+
+
 def test_damaged_logs_stop_nothing(command, unfinished, whole):
     shutil.rmtree(unfinished / "checkpoints/step-000000008")
     swap(unfinished / "metrics.jsonl", b'{"step": 2', b'{"stop": 2')

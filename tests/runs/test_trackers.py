@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
+import sys
 import threading
 
+import psutil
 import pytest
 
 from fastbert.cli import main
@@ -22,7 +25,7 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def test_mlflow_holds_a_resumed_run_as_one(command, stop_at, tmp_path, monkeypatch):
+def test_mlflow_holds_a_resumed_run_as_one_and_follows_its_variables(command, stop_at, tmp_path, monkeypatch):
     mlflow = pytest.importorskip("mlflow")
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 120)
     stop_at(command(report_to="mlflow"), 4)
@@ -34,11 +37,39 @@ def test_mlflow_holds_a_resumed_run_as_one(command, stop_at, tmp_path, monkeypat
     assert (run.info.status, run.data.params["lr"]) == ("FINISHED", "0.001")
     assert run.data.metrics["heldout/mlm_loss"] == json.loads((tmp_path / "run/results.json").read_text())["mlm_loss"]
 
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment := client.create_experiment("mine"))
+    main(command("by experiment", report_to="mlflow", steps=1))
+    given = client.create_run(experiment).info.run_id
+    client.log_param(given, "lr", "mine")
+    monkeypatch.setenv("MLFLOW_RUN_ID", given)
+    main(command("by run", report_to="mlflow", steps=2))
+    found = {run.info.run_id == given: run.data for run in client.search_runs([experiment])}
+    assert (found[False].params["steps"], found[True].params["steps"], found[True].params["lr"]) == ("1", "2", "mine")
+    assert [found[True].metrics["metrics/loss"]] == logged(tmp_path / "by run", ["loss"])[-1]
 
-def test_wandb_holds_every_loss(command, tmp_path):
+
+def test_wandb_goes_on_for_a_program_that_was_using_it(command, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
+    for hook in ("exit", "excepthook"):  # wandb replaces them for good.
+        monkeypatch.setattr(sys, hook, getattr(sys, hook))
+    own = wandb.init(dir=tmp_path / "own")
+    try:
+        main(command(report_to="wandb", steps=1))
+        own.log({"later": 0.123456})
+        own.finish()
+    finally:
+        wandb.teardown()
+    assert b"0.123456" in next((tmp_path / "own/wandb").glob("offline-run-*/*.wandb")).read_bytes()
+
+
+def test_wandb_holds_every_loss_and_leaves_nothing_behind(command, tmp_path):
+    def process():
+        return dict(os.environ), psutil.Process().children(), sys.exit, sys.excepthook
+
+    pytest.importorskip("wandb")
+    before = process()
     main(command(report_to="wandb"))
-    wandb.teardown()
+    assert process() == before
     (stored,) = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
     assert all(repr(loss).encode() in stored.read_bytes() for (loss,) in logged(tmp_path / "run", ["loss"]))
 

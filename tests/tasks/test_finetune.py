@@ -22,7 +22,8 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("task", OBJECTIVES)
 def test_learns_and_the_saved_model_scores_the_same(tuned, task):
     done = tuned(task)
-    assert min(done.results.values()) > 0.9
+    *scores, loss = done.results.values()
+    assert min(scores) > 0.9 and list(done.results)[-1] == "loss" and 0 < loss < 1
     assert json.loads((done.model.parent / "results.json").read_text()) == done.results
     assert evaluate(model=done.model, data=done.dev, micro_batch_size=5) == pytest.approx(done.results)
 
@@ -119,7 +120,7 @@ def test_a_head_goes_on_only_for_its_own_labels_in_its_own_order(tuned, save, tm
         ({"seq_len": 65}, "beyond the 64 positions"),
         ({"seq_len": 3}, "--seq_len must be at least 8"),
         ({"epochs": 0}, "--epochs must be above 0"),
-        ({"label": "mood"}, "no column is named 'mood'"),
+        ({"label": "mood"}, "no column named 'mood'"),
         ({"encoding": "klingon"}, "--encoding klingon"),
         ({"task": "regress"}, "holds no examples that can be used; rows whose label is no number"),
         ({"task": "qa"}, "expected 'question' and 'context'"),

@@ -17,7 +17,6 @@ from transformers import AutoTokenizer, BertForSequenceClassification, pipeline
 
 from fastbert.cli import main
 from fastbert.infer.review_files import confusion_figure
-from fastbert.tasks.rerank import Rerank
 from fastbert.tasks.review import Review
 from fastbert.tasks.setup import dev_task
 from tests import labelled_files as files
@@ -64,6 +63,7 @@ def test_multilabel_agrees_with_the_pipeline_and_scikit_learn(tuned, tmp_path):
     scores = evaluate(model=done.model, data={"text": texts, "labels": gold}, output=tmp_path)
     a, b = ([[name in x for name in names] for x in side] for side in (gold, [x["labels"] for x in answers]))
     wanted = {f"{mean}_f1": sklearn.f1_score(a, b, average=mean) for mean in ("micro", "macro")}
+    assert scores.pop("loss") > 0
     assert scores == pytest.approx(wanted | {"accuracy": sklearn.accuracy_score(a, b)})
     found = [[float(row[x]) for row in table(tmp_path / "classes.csv")] for x in ("precision", "recall", "f1", "count")]
     np.testing.assert_allclose(found, sklearn.precision_recall_fscore_support(a, b, zero_division=0))
@@ -154,13 +154,6 @@ def test_a_reranker_keeps_its_logit_its_loss_and_its_tokenizers_limit(bert, tmp_
     assert short["score"] == pytest.approx(long["score"], abs=1e-6)
 
 
-def test_a_reranker_is_scored_on_queries_that_it_was_not_trained_on():
-    rows = [{"query": f"q{n // 4}", "passage": f"p{n}", "label": n % 2} for n in range(80)]
-    held = Rerank.heldout_rows(records := list(Rerank.read(source_of(rows))))
-    assert len(held) == 8 and len({row // 4 for row in held}) == 2
-    assert len(Rerank.heldout_rows(records[:4])) == 1
-
-
 def test_spans_are_scored_by_their_characters_and_offsets_are_the_users(tuned, save):
     model, text = tuned("tag").model, " \t😀 the ANNA  sat 北京 ran Pari\u0301s on"
     wanted = [(text.index(word), text.index(word) + len(word)) for word in ("ANNA", "北京", "Pari\u0301s")]
@@ -192,7 +185,8 @@ def test_windows_find_what_cutting_misses_and_are_remembered(tuned, tmp_path):
     assert [[answer["labels"] for answer in x[:3]] for x in (cut, whole)] == [[[], [], ["good"]], rows["labels"]]
     flags = {"task": "multilabel", "model": model, "train": rows, "dev": rows, "seq_len": 10, "steps": 1, "lr": 1e-9}
     scores = finetune(**flags, stride=8, output=tmp_path)
-    assert scores["accuracy"] == 1 and evaluate(model=tmp_path / "model", data=rows, micro_batch_size=2) == scores
+    assert scores["accuracy"] == 1
+    assert evaluate(model=tmp_path / "model", data=rows, micro_batch_size=2) == pytest.approx(scores)
 
 
 def test_the_loss_over_windows_is_that_of_their_log_mean_exp(bert):

@@ -37,7 +37,9 @@ def perfect_scores(name, training):
     task = Task(training.objective, training.examples.records, source)
     batches = np.array_split(np.random.default_rng(0).permutation(task.count), min(3, task.count))
     logits = [perfect_logits(name, task, task.batch(numbers)) for numbers in batches]
-    return task.metrics([(n, F.pad(x, (0, 0, 0, 2), value=torch.nan)) for n, x in zip(batches, logits, strict=True)])
+    scores = task.metrics([(n, F.pad(x, (0, 0, 0, 2), value=torch.nan)) for n, x in zip(batches, logits, strict=True)])
+    assert scores.pop("loss") == pytest.approx(0, abs=1e-3)
+    return scores
 
 
 @pytest.mark.parametrize(("family", "seq_len"), [("bert", 12), ("bert", 64), ("roberta", 36), ("xlm-roberta", 24)])

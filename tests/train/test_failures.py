@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import json
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -21,8 +23,11 @@ import fastbert
 from fastbert import files
 from fastbert.cli import main, parse
 from fastbert.errors import InputError, require
+from fastbert.runs.folder import RunFolder
+from fastbert.runs.logs import RunLog
 from fastbert.settings import PretrainSettings
 from fastbert.tasks import pretraining
+from fastbert.train.loop import Loop
 from tests.train.conftest import assert_same_run, logged, saved_steps, weights
 from tests.train.forking import file_size_limit
 
@@ -73,6 +78,44 @@ def test_divergence_near_the_end_keeps_a_good_checkpoint(
     message, run = refusal(command(keep_checkpoints=1)), tmp_path / "run"
     assert cause in message and f"last good checkpoint is {run}/checkpoints/step-{good:09d}" in message
     assert nothing_published(run) and saved_steps(run) == [good]
+
+
+def test_a_run_that_ends_far_worse_than_it_began_publishes_nothing(command, finetune, refusal, tmp_path):
+    for name, arguments in (("pre", command("pre", lr=3)), ("tune", finetune("tune", lr=30, steps=3))):
+        # The second time it resumes from its last checkpoint.
+        for _ in range(2):
+            assert "the loss on its own training examples went from" in refusal(arguments)
+            assert nothing_published(tmp_path / name) and not (tmp_path / name / "best").exists()
+
+
+def test_overfitting_is_no_failure(finetune, tmp_path):
+    rows = [f"the {word} of line 1,{label}" for word, label in (("class", "value"), ("value", "class"))]
+    (tmp_path / "opposite.csv").write_text("\n".join(["text,label", *rows]))
+    main(finetune(dev=tmp_path / "opposite.csv", epochs=20, lr=5e-3, dropout=0, eval_every=0))
+    assert json.loads((tmp_path / "run/results.json").read_text())["loss"] > 3
+
+
+def test_a_model_that_follows_one_rare_large_number_is_no_failure(start, tmp_path):
+    rows = [{"text": "the line", "label": 0.0}] * 3000
+    rows[np.random.default_rng([0, 0]).permutation(len(rows))[-1]] = {"text": "the line", "label": 1e4}
+    flags = {"task": "regress", "dev": "none", "seq_len": 8, "batch_size": 3000, "steps": 12, "lr": 0.02}
+    fastbert.finetune(model=start, train=rows, output=tmp_path, **flags)
+    assert fastbert.predict(model=tmp_path / "model", data=["the line"])[0]["score"] > 1
+
+
+@pytest.mark.parametrize("moment", [(Loop, "_evaluate"), (RunFolder, "publish"), (RunLog, "close")])
+def test_ctrl_c_after_the_last_step_is_raised_and_loses_nothing(command, whole, tmp_path, monkeypatch, moment):
+    own = getattr(*moment)
+
+    def interrupted(self, *arguments):
+        if saved_steps(tmp_path / "run")[-1:] == [8]:
+            os.kill(os.getpid(), signal.SIGINT)
+        return own(self, *arguments)
+
+    monkeypatch.setattr(*moment, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run_without_the_cli(command())
+    assert_same_run(tmp_path / "run", whole)
 
 
 def test_scores_that_are_not_finite_are_not_written(command, refusal, after_step, monkeypatch, tmp_path):

@@ -1,26 +1,81 @@
 import random
 from collections import Counter
 
-from fastbert.tables.labelled.heldout import heldout_rows
+import pytest
+
+from fastbert.tables.labelled import heldout
+from fastbert.tables.labelled.released_heldout import tenth_by_label
 
 
-def held(rows):
-    return sorted(rows[n] for n in heldout_rows([[text] for text, _ in rows], [[label] for _, label in rows]))
+def keys_of(rows, names=()):
+    texts = [list(map(heldout.plain, row[:-1])) for row in rows]
+    return heldout.row_keys(texts, heldout.query_column(texts, names))
 
 
-def test_a_tenth_of_each_label_whatever_the_order():
-    rows = [(f"{label} {n}", label) for label, count in dict(a=200, b=50, c=5, d=3, e=1).items() for n in range(count)]
-    assert Counter(label for _, label in held(rows)) == {"a": 20, "b": 5, "c": 1, "d": 1}
+def held(rows, names=()):
+    """Each row is its texts and then its label."""
+    return sorted(rows[n] for n in heldout.heldout_rows(keys_of(rows, names), [row[-1:] for row in rows]))
+
+
+def labelled(**counts):
+    return [(f"{label} {n}", label) for label, count in counts.items() for n in range(count)]
+
+
+def test_about_a_tenth_whatever_the_order_and_every_label_is_trained_on():
+    rare = {f"rare{n}": count for n, count in enumerate([1, 2, 5, 9] * 20)}
+    rows = labelled(a=4000, b=1000, **rare)
+    counts = Counter(label for _, label in held(rows))
+    assert (counts["a"], counts["b"]) == pytest.approx((400, 100), rel=0.2)
+    assert all((count >= 5) <= counts[label] < count for label, count in rare.items())
     assert held(random.Random(0).sample(rows, len(rows))) == held(rows)
 
 
-def test_copies_stay_on_one_side_even_with_other_labels():
-    rows = [row for n in range(100) for row in [(f"text {n}", "ab"[n % 2]), (f" TEXT  {n}", "ab"[n % 3 > 0])]]
-    assert set(Counter(text.split()[1] for text, _ in held(rows)).values()) == {2}
-    assert len(held(rows)) in (18, 20)
+@pytest.mark.parametrize("size", [20, 200, 5000])
+def test_what_was_trained_on_is_not_held_out_once_the_file_has_grown(size):
+    rows = [(f"text {n}", "abc"[n % 3]) for n in range(3 * size)]
+    trained = set(rows[:size]) - set(held(rows[:size]))
+    assert all(trained.isdisjoint(held(rows[: int(size * growth)])) for growth in (1.1, 1.5, 3))
 
 
-def test_neither_one_common_text_nor_many_rare_labels_swell_the_tenth():
-    assert len(held([("same", "a")] * 50 + [(str(n), "a") for n in range(50)])) == 10
-    assert len(held([(str(n), str(n // 2)) for n in range(200)])) == 20
+@pytest.mark.parametrize("copy", [" TEXT  {}", "text, {}!", "“Téxt” — {}…", "ｔｅｘｔ「{}」。", "te\u200bxt_{}"])
+def test_copies_stay_on_one_side_even_with_other_labels(copy):
+    rows = [row for n in range(200) for row in [(f"text {n}", "ab"[n % 2]), (copy.format(n), "ab"[n % 3 > 0])]]
+    found = held(rows)
+    assert 20 < len(found) < 60 and all((rows[n] in found) == (rows[n + 1] in found) for n in range(0, 400, 2))
+
+
+@pytest.mark.parametrize(
+    ("column", "passages", "names"), [(0, 2000, ()), (0, 30, ()), (1, 2000, ()), (1, 301, ("passage", "Query"))]
+)
+def test_a_querys_rows_stay_on_one_side(column, passages, names):
+    rows = [(*(f"q{n // 10}", f"p{n % passages}")[:: 1 - 2 * column], "ab"[n % 2]) for n in range(2000)]
+    counts = Counter(row[column] for row in held(rows, names))
+    assert set(counts.values()) == {10} and 10 < len(counts) < 30
+
+
+def test_a_pair_stays_with_itself_the_other_way_round():
+    found = held([row for n in range(300) for row in [(f"a{n}", f"b{n}", "x"), (f"b{n}", f"a{n}", "x")]])
+    assert 40 < len(found) < 80 and all((b, a, label) in found for a, b, label in found)
+
+
+def test_one_query_is_split_by_its_passages_and_one_common_text_is_trained_on():
+    assert 10 < len(held([("the query", f"p{n}", "ab"[n % 2]) for n in range(200)])) < 30
+    for common in range(30):
+        assert 0 < len(held([(f"same {common}", "a")] * 50 + [(str(n), "a") for n in range(50)])) < 15
     assert held([("same", "a")] * 8) == []
+
+
+@pytest.mark.parametrize("size", [50, 20_000])
+def test_a_models_record_knows_its_rows_again_and_no_others(size):
+    old, new = (keys_of([(f"{word} {n}", "a") for n in range(size)]) for word in ("old", "new"))
+    everything = heldout.Trained.on(old, "", "none", 0)
+    assert not everything.seen(new) and len(everything.sample) <= 768
+    assert everything.seen(old + new) >= set(old) and everything.seen(old[::5]) == set(old[::5])
+    tenth = {key for key in old + new if key < heldout.TENTH}
+    assert not heldout.Trained.on(set(old) - tenth, "", "a tenth by hash", 0).seen(old + new) & tenth
+
+
+def test_earlier_releases_held_out_a_tenth_of_each_label():
+    rows = labelled(a=200, b=50, c=5, d=3, e=1)
+    found = tenth_by_label([[text] for text, _ in rows], [[label] for _, label in rows])
+    assert Counter(rows[n][1] for n in found) == {"a": 20, "b": 5, "c": 1, "d": 1}

@@ -1,0 +1,67 @@
+"""The engine's weights between steps: loaded from a checkpoint, tried, and scored. Every rank must make each call."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from fastbert.errors import require
+from fastbert.model.batch import Outputs
+from fastbert.runs import checkpoint
+from fastbert.train.engine import Engine
+from fastbert.train.feed import all_outputs, make_share
+from fastbert.train.job import Job
+
+# Held-out examples that each rank tries the weights on before they are saved.
+TRIAL_EXAMPLES = 8
+# A loss is far worse than the first if it is above that times the one, plus the other.
+RUIN_FACTOR, RUIN_MARGIN = 1.5, 0.4
+
+
+@dataclass
+class Weights:
+    job: Job
+    engine: Engine
+    batch_size: int
+
+    def _distribute(self, kind: str, path: Path) -> None:
+        ranks, optimizer = self.engine.ranks, self.engine.optimizer
+        tensors = load_file(path) if ranks.leader else {}
+        slots = [slot for unit in optimizer.units for slot in unit.slots]
+        odd = [slot.name for slot in slots if slot.name not in tensors or tensors[slot.name].shape != slot.shape]
+        odd = ranks.gather(odd)[0]
+        require(not odd, f"{path} is of another model: its {odd[:1]} is missing or has another shape")
+        optimizer.distribute(kind, tensors)
+
+    def load(self, model: Path) -> None:
+        self._distribute("master", model / "model.safetensors")
+
+    def load_optimizer(self, folder: Path) -> None:
+        for kind in checkpoint.MOMENTS:
+            self._distribute(kind, folder / f"{kind}.safetensors")
+        state = self.engine.ranks.on_leader(lambda: checkpoint.read_state(folder))
+        self.engine.optimizer.restore_counters(state.counters)
+
+    def trial_outputs(self) -> torch.Tensor:
+        trial: Any = self.job.heldout or self.job.training
+        count = min(trial.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * self.engine.ranks.count)
+        return self.engine.apply(trial.outputs, make_share(trial, np.arange(count), self.engine.ranks, 1).batches[0])
+
+    def _scored(self, data: Any, windows: int = 1) -> tuple[dict[str, float], Outputs]:
+        outputs = all_outputs(self.engine.apply, data, self.engine.ranks, self.engine.plan.micro_size * windows)
+        return data.metrics(outputs), outputs
+
+    def score(self) -> tuple[dict[str, float], Outputs]:
+        """On the held-out data."""
+        return self._scored(self.job.heldout, self.job.windows)
+
+    def training_loss(self) -> float:
+        return self._scored(self.job.probe(self.batch_size))[0]["loss"]
+
+    def ruin(self, first_loss: float) -> str | None:
+        """How they are far worse than at first, if they are. A held-out loss cannot tell, as overfitting raises it."""
+        ruined = (loss := self.training_loss()) > RUIN_FACTOR * first_loss + RUIN_MARGIN
+        return f"the loss on its own training examples went from {first_loss:.3g} to {loss:.3g}" if ruined else None
