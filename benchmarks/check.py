@@ -114,7 +114,7 @@ def run_tuning() -> Iterator[Row]:
 def tests_part(gpu: bool, seconds: float) -> Part:
     """On a GPU the kernels run. With none they are compiled for an H100."""
     compiling, workers = "tests/kernels/test_compiling.py", str(max(1, min(12, (os.cpu_count() or 1) - 2)))
-    folders = ["tests/kernels", "tests/model", "tests/train"]
+    folders = ["tests/kernels", "tests/model", "tests/device", "tests/train", "tests/runs"]
     # The launcher has a part of its own.
     running = [*folders, f"--ignore={compiling}", "--ignore=tests/train/test_launcher.py", "-n", workers]
     arguments = running if gpu else [f"{compiling}::test_berts_shapes_on_an_h100"]

@@ -151,7 +151,7 @@ def describe(kernel: Any, capability: int) -> dict[str, Any]:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         loops = capability == 90 and kernel.name in ("attention_forward_kernel", "attention_mask_kernel")
-        command = [tool, "-res-usage", *["-sass"] * loops, cubin.name]
+        command = [str(tool), "-res-usage", *["-sass"] * loops, cubin.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     jumps = [
         (int(at, 16), int(to, 16)) for at, to in re.findall(r"/\*([0-9a-f]+)\*/[^;]*\bBRA\b[^;]*0x([0-9a-f]+)", text)

@@ -61,7 +61,7 @@ class Curves:
     def run(self) -> None:
         corpus, path = Corpus.open(self.data), user_path(self.output)
         from benchmarks import timing
-        from fastbert.device.checks import device_name, versions
+        from fastbert.device.machine import device_name, versions
 
         path.parent.mkdir(parents=True, exist_ok=True)
         result: dict[str, Any] = {"device": device_name(timing.DEVICE), "method": timing.method()}

@@ -99,7 +99,7 @@ class Launches(TorchDispatchMode):
         self.note, self.accessed = note, dict[Any, list[str]]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        # Autograd would take `linear` and the like apart, but a layer's calls skip it.
+        # Autograd would take `linear` and the like apart, but inference mode skips it.
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE):
             with self:
                 return op._op_dk(COMPOSITE, *args, **kwargs or {})

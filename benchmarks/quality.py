@@ -78,7 +78,7 @@ class Quality:
         """Pre-training itself scores every run alike: the same held-out examples, with 15% masked."""
         import fastbert
         from benchmarks import timing
-        from fastbert.device.checks import device_name, versions
+        from fastbert.device.machine import device_name, versions
 
         path, size = user_path(self.output), SIZES[self.size]
         run = {"model": self.model, "batch_size": size["batch_size"], "seq_len": size["seq_len"]} | run

@@ -9,19 +9,14 @@ from itertools import pairwise
 import torch
 
 from benchmarks.parts import Row
-from fastbert.device.checks import default_device, device_name, versions
+from fastbert.device.machine import Phases, default_device, device_name, device_seconds, versions
 
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"
 # Its hooks are imported along with torch.
 ON_NULL_GPU = "nullgpu" in sys.modules
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-# About two milliseconds, in which the host queues the work to be timed.
-HEAD_START_CYCLES = 4_000_000
 CACHE_FLUSH_BYTES = 1 << 28
-
-Phases = Callable[[], Iterator[object]]
-"""Does some work, and yields at the end of each phase of it."""
 
 
 def _counts_cpu_time() -> bool:
@@ -42,21 +37,11 @@ def now() -> float:
     return time.process_time() if _counts_cpu_time() else time.perf_counter()
 
 
-def _record() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
-
-
 def _time_once(phases: Phases) -> list[float]:
     if not ON_GPU:
         return [end - start for start, end in pairwise([now(), *(now() for _ in phases())])]
     torch.zeros(CACHE_FLUSH_BYTES, dtype=torch.int8, device=DEVICE)
-    # Otherwise a short kernel's time would be that of the Python which launches it.
-    torch.cuda._sleep(HEAD_START_CYCLES)
-    events = [_record(), *(_record() for _ in phases())]
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
+    return device_seconds(phases)
 
 
 def phase_seconds(phases: Phases) -> list[float]:

@@ -15,7 +15,7 @@ from benchmarks.systems.base import compiled
 from benchmarks.systems.ours import choices_of
 from benchmarks.timing import DTYPE, ON_GPU, phase_seconds
 from benchmarks.workloads import Workload
-from fastbert.device.checks import relative_error
+from fastbert.device.comparisons import relative_error
 from fastbert.errors import require
 
 RATE = 0.1

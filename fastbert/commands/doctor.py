@@ -17,29 +17,32 @@ def say(name: str, text: object) -> None:
 def run(settings: Settings) -> None:
     import torch
 
-    from fastbert.device import checks as doctor
+    from fastbert.device import checks, machine
+    from fastbert.device.work import LayerShape, Work
     from fastbert_kernels.backend import backend_for
 
-    device = doctor.default_device()
+    device = machine.default_device()
     try:
         backend = backend_for(device)
     except ValueError as error:
         raise InputError(str(error)) from error
-    for name, text in (doctor.versions() | {"device": doctor.device_name(device), "backend": backend}).items():
+    for name, text in (machine.versions() | {"device": machine.device_name(device), "backend": backend}).items():
         say(name, text)
     if backend != "triton":
         say("kernels", "not checked: " + ("this GPU runs PyTorch's" if device.type == "cuda" else "there is no GPU"))
         return
 
     # With no GPU only Triton's interpreter can run them, which is slow, and wrong in bf16.
-    checks = doctor.KernelChecks(device, torch.float32, doctor.Sizes(64, 1, 256, 64, vocabulary=322))
+    work = Work(
+        device, torch.float32, shape=LayerShape(64, 1, 256), embedding=64, vocabulary=322, tokens=64, longest=140
+    )
     if device.type == "cuda":
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        checks = doctor.KernelChecks(device, torch.bfloat16 if native_bf16 else torch.float16, doctor.Sizes())
-    say("precision", str(checks.dtype).removeprefix("torch."))
+        work = Work(
+            device, torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        )
+    say("precision", str(work.dtype).removeprefix("torch."))
     failed = []
-    for name, check in checks.all().items():
-        passed, detail = checks.verdict(check)
+    for name, (passed, detail) in checks.verdicts(work._replace(optimizers=("adamw", "lamb"))):
         say(name, f"{'ok' if passed else 'FAILED'}: {detail}")
         failed += [] if passed else [name]
     require(not failed, f"kernels failed on this machine ({', '.join(failed)}): FASTBERT_BACKEND=torch avoids them")

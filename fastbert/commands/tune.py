@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from fastbert.errors import InputError, require
 
@@ -29,7 +29,7 @@ class Settings:
 
 
 def table(choices: Mapping[str, str], results: Mapping[str, Mapping[str, float | str]]) -> Iterator[str]:
-    """A star marks what will run. Speeds are beside the first candidate that is right, normally the default."""
+    """A star marks what will run. Times are a whole layer's, and speeds are beside the first right candidate."""
     for op, chosen in choices.items():
         yield op
         timings = results.get(op, {chosen: "from the cache"})
@@ -43,14 +43,14 @@ def table(choices: Mapping[str, str], results: Mapping[str, Mapping[str, float |
 def run(settings: Settings) -> None:
     import torch
 
-    from fastbert.device import checks as doctor
-    from fastbert.device import tune
+    from fastbert.device import machine, tune
+    from fastbert.device.work import Work
     from fastbert.model.loading import SIZES, load_config, sized_config
     from fastbert.train.ranks import DTYPES
     from fastbert_kernels import tuning
     from fastbert_kernels.backend import backend_for
 
-    device = doctor.default_device()
+    device = machine.default_device()
     require(device.type == "cuda", "there is no GPU to tune: a CPU runs PyTorch's operators, which have no candidates")
     try:
         backend, _ = backend_for(device), tuning.matmul_order()
@@ -58,15 +58,15 @@ def run(settings: Settings) -> None:
         raise InputError(str(error)) from error
     require(backend == "triton", "nothing to tune: this GPU runs PyTorch's operators (see `fastbert doctor`)")
     config = sized_config(settings.model) if settings.model in SIZES else load_config(settings.model)
-    dtype = DTYPES[settings.precision]
-    tuner = tune.Tuner(doctor.Sizes.of(config), device, dtype, settings.batch_size * settings.seq_len, settings.seq_len)
+    sizes: dict[str, Any] = {"tokens": settings.batch_size * settings.seq_len, "sequences": settings.batch_size}
+    work = Work.of(config, device, DTYPES[settings.precision], **sizes, longest=settings.seq_len)
     try:
-        results = tuner.tune(settings.again)
+        results = tune.tune(work, settings.again)
     except torch.OutOfMemoryError:
         raise InputError(f"--batch_size {settings.batch_size} does not fit in this GPU's free memory") from None
-    print(f"{doctor.device_name(device)}, {settings.precision}, {settings.batch_size} x {settings.seq_len} tokens")
-    print(*table(tuner.choices(), results), sep="\n")
-    failed = ", ".join(problem.op for problem in tuner.untuned())
+    print(f"{machine.device_name(device)}, {settings.precision}, {settings.batch_size} x {settings.seq_len} tokens")
+    print(*table(tune.choices(work), results), sep="\n")
+    failed = ", ".join(problem.op for problem in tune.untuned(work))
     require(not failed, f"no candidate is right for {failed}: FASTBERT_BACKEND=torch trains without the kernels")
-    print(f"CUDA graphs pay below {tune.graph_tokens(config, device, dtype):,} tokens a pass")
+    print(f"CUDA graphs pay below {tune.graph_tokens(work):,} tokens a pass")
     print(f"cache: {tuning.cache_path(device)}")

@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from fastbert.hf.callers import caller_masks_padding
 from fastbert.hf.support import OWN_ARGUMENTS, Unsupported, check_known, refuse
 from fastbert.model.batch import IGNORED
-from fastbert.model.internals import check_captured
+from fastbert.model.internals import can_read_modules, check_captured
 
 Call = dict[str, Any]
 
@@ -94,6 +94,7 @@ def _try_fused(model: DropIn, call: Call) -> ModelOutput | None:
     try:
         # Asked here, outside any graph: inside one, torch 2.11 says that plain compilation is an export.
         refuse(torch.jit.is_tracing() or torch.compiler.is_exporting(), "it is being traced, which would fix the mask")
+        refuse(not can_read_modules(), f"fastbert cannot see hooks under torch {torch.__version__}")
         if (base_model := model.base_model) is not model:
             check_known(base_model, FUSED_CLASSES.values())  # type: ignore[arg-type]
         if "skip_padding" not in call:

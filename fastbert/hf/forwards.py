@@ -13,14 +13,14 @@ from fastbert.hf import support
 from fastbert.hf.dropin import Call, DropIn
 from fastbert.hf.late_logits import with_late_logits
 from fastbert.hf.padded import Encoded, encode_padded, tokens_of
-from fastbert.model import heads
+from fastbert.model import bert
 from fastbert.model.batch import IGNORED
-from fastbert.model.families import Family, family_of
+from fastbert.model.families import Family, family_of, resolve, task_steps
 
 
 class Base(DropIn):
     def fused_forward(self, call: Call) -> ModelOutput:
-        pooler, first_only = self._modules.get("pooler"), call.pop("first_only", False)
+        pooler, first_only = getattr(self, "pooler", None), call.pop("first_only", False)
         encoded = encode_padded(self, call, first=first_only or pooler is not None, only_read=first_only)
         if first_only and encoded.hidden_states is None:
             last = pooler_input = encoded.first_rows()[:, None]
@@ -37,7 +37,7 @@ class SequenceHead(DropIn):
     """transformers' own head and loss, over a base model that is told what they read."""
 
     def fused_forward(self, call: Call) -> ModelOutput:
-        first_only = support.reads_first_only(self, heads.task_steps(self)[0])
+        first_only = support.reads_first_only(self, task_steps(self)[0])
         return self.stock_forward(**call, first_only=first_only, return_dict=True)
 
 
@@ -52,7 +52,7 @@ def _token_labels(call: Call) -> Tensor | None:
 
 def _mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Over labelled rows. Where there are none it is 0, not NaN."""
-    return heads.class_loss_sum(logits, labels) / max(len(labels), 1)
+    return bert.class_loss_sum(logits, labels) / max(len(labels), 1)
 
 
 def _per_token(head: Any, model: DropIn, encoded: Encoded, lowest: bool = False) -> Any:
@@ -68,7 +68,7 @@ class TokenHead(DropIn):
     def fused_forward(self, call: Call) -> ModelOutput:
         labels = _token_labels(call)
         encoded = encode_padded(self.base_model, call, labels is not None and labels != IGNORED)
-        logits, read = _per_token(heads.token_logits, self, encoded), encoded.read
+        logits, read = _per_token(bert.token_logits, self, encoded), encoded.read
         loss: Any = None if labels is None else _mean_loss(read.pack(logits), read.pack(labels))
         return outputs.TokenClassifierOutput(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
 
@@ -81,9 +81,7 @@ class SpanHead(DropIn):
         if targets and call["skip_padding"]:
             read = (torch.stack(targets)[..., None] == torch.arange(length, device=given[0].device)).any(0)  # type: ignore[assignment]
         encoded = encode_padded(self.base_model, call, read)
-        start, end = (
-            side.contiguous() for side in _per_token(heads.span_logits, self, encoded, lowest=True).unbind(-1)
-        )
+        start, end = (side.contiguous() for side in _per_token(bert.span_logits, self, encoded, lowest=True).unbind(-1))
         losses = [F.cross_entropy(*pair, ignore_index=length) for pair in zip((start, end), targets, strict=False)]
         return outputs.QuestionAnsweringModelOutput(
             loss=(losses[0] + losses[1]) / 2 if losses else None,
@@ -111,19 +109,19 @@ class MaskedLMHead(DropIn):
         read = encoded.read
         if labels is None or not loss_only:
             shown = encoded.shown | read
-            logits = shown.pad(heads.masked_lm_logits(self, encoded.at(shown)))
+            logits = shown.pad(bert.masked_lm_logits(self, encoded.at(shown)))
             return encoded, None if labels is None else _mean_loss(read.pack(logits), read.pack(labels)), logits
         rows, targets = encoded.at(read), read.pack(labels)
-        if heads.decoder_of(self) in called:
-            return encoded, _mean_loss(heads.masked_lm_logits(self, rows), targets), None
-        return encoded, heads.masked_lm_loss_sum(self, rows, targets) / max(len(read), 1), None
+        if resolve(self, family_of(self).masked_lm[-1]) in called:
+            return encoded, _mean_loss(bert.masked_lm_logits(self, rows), targets), None
+        return encoded, bert.masked_lm_loss_sum(self, rows, targets) / max(len(read), 1), None
 
 
 class PreTrainingHeads(MaskedLMHead):
     def fused_forward(self, call: Call) -> ModelOutput:
         inputs, labels, order = dict(call), _token_labels(call), call.pop("next_sentence_label", None)
         encoded, loss, logits = self.predict(call, None if order is None else labels, first=True)
-        order_logits = heads.next_sentence_logits(self, encoded.first_rows())
+        order_logits = bert.next_sentence_logits(self, encoded.first_rows())
         fields = {
             "loss": None if loss is None else loss + F.cross_entropy(order_logits, order.reshape(-1)),
             "prediction_logits": logits,

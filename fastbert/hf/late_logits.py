@@ -1,5 +1,6 @@
 """Masked-LM logits that training skips, and that are computed after all if somebody reads them."""
 
+from collections.abc import Sequence
 from dataclasses import fields as dataclass_fields
 from functools import cache
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastbert.hf.support import has_hooks
+from fastbert.model.internals import is_replica, version_of
+from fastbert_kernels.launch import norm_of_each
 
 REMEDY = "set model.output_logits = True, or pass output_logits=True, to have them computed with the loss"
 
@@ -18,16 +21,14 @@ class LateLogits:
     def __init__(self, model: Any, inputs: dict[str, Any], name: str) -> None:
         self.model, self.inputs, self.name = model, inputs, name
         tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
-        self.versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
-        # Not every optimizer marks a weight as changed, so one weight's values stand for all.
-        self.weights = [(weight, weight.detach().clone()) for weight in _last_trained(model)]
+        self.tensors, self.fingerprint = tensors, _fingerprint(model, tensors)
         self.with_grad, device = torch.is_grad_enabled(), tensors[0].device.type
         device = device if torch.amp.is_autocast_available(device) else "cpu"
         self.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
     def compute(self) -> Tensor:
-        same_inputs = all(tensor._version == version for tensor, version in self.versions)
-        if not same_inputs or not all(torch.equal(*pair) for pair in self.weights):
+        (versions, norms), (old_versions, old_norms) = _fingerprint(self.model, self.tensors), self.fingerprint
+        if versions != old_versions or not all(map(torch.equal, norms, old_norms)):
             raise RuntimeError(f"training skipped the logits, and the weights or inputs have changed since: {REMEDY}")
         # Who reads them once will do so again, and one pass is quicker than two.
         self.model.output_logits = True
@@ -48,12 +49,12 @@ class LateLogits:
         raise TypeError(f"training skipped the logits: {REMEDY}")
 
 
-def _last_trained(module: nn.Module) -> list[nn.Parameter]:
-    """The last parameter that learns, if any does. Under LoRA that is a B matrix, which moves from the first step."""
-    for child in reversed(module._modules.values()):
-        if child is not None and (found := _last_trained(child)):
-            return found
-    return [weight for weight in module._parameters.values() if weight is not None and weight.requires_grad][-1:]
+def _fingerprint(model: nn.Module, inputs: list[Tensor]) -> tuple[list[object], Sequence[Tensor]]:
+    """Fused optimizers and writes to `.data` leave a weight's version as it was, so its norm is taken too."""
+    weights = list(model.parameters())
+    with torch.no_grad():
+        norms = norm_of_each([weight for weight in weights if weight.is_floating_point()])
+    return [(id(tensor), version_of(tensor)) for tensor in (*inputs, *weights)], norms
 
 
 @cache
@@ -103,5 +104,5 @@ def with_late_logits(output_class: Any, fields: dict[str, Any], name: str, model
     if fields[name] is not None:
         return output_class(**fields)
     # nn.DataParallel and ZeRO-3 read every item of an output, and a second pass would miss what a hook did to it.
-    repeatable = not getattr(model, "_is_replica", False) and not has_hooks(model)
+    repeatable = not is_replica(model) and not has_hooks(model)
     return _late_class(output_class, name)(**fields | {name: LateLogits(model, inputs, name) if repeatable else None})

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastbert.device.checks import measures_itself, require_checked_kernels
+from fastbert.device.work import Work
 from fastbert.hf import support
-from fastbert.hf.places import Places, find_places, send
-from fastbert.model.embeddings import embed_at
-from fastbert.model.encoder import layer_outputs
-from fastbert.model.families import family_of, layers_of, parts_of, projection_of
+from fastbert.hf.selection import TokenSelection, select_tokens, send
+from fastbert.model.bert import embed_at, layer_outputs
+from fastbert.model.families import family_of, layers_of, projection_of
 from fastbert.model.internals import attention_name
 from fastbert_kernels.backend import backend_for
-from fastbert_kernels.blocks.whole import picking_rows_pays
 
 # Fewer rows than these save less, on a CPU, than packing costs.
 ROWS_WORTH_SKIPPING = 32
@@ -24,14 +24,14 @@ ROWS_WORTH_SKIPPING = 32
 class Encoded(NamedTuple):
     rows: Tensor
     """The last layer's output at `places`."""
-    places: Places
-    shown: Places
+    places: TokenSelection
+    shown: TokenSelection
     """Where the caller gets transformers' values: everywhere, or with `skip_padding` at the real tokens."""
-    read: Places
-    first: Places | None
+    read: TokenSelection
+    first: TokenSelection | None
     hidden_states: Any
 
-    def at(self, places: Places) -> Tensor:
+    def at(self, places: TokenSelection) -> Tensor:
         return places.take(self.rows, self.places)
 
     def first_rows(self) -> Tensor:
@@ -68,9 +68,9 @@ def encode_padded(
     keep_states = call.get("output_hidden_states", config.output_hidden_states)
     support.refuse(not isinstance(keep_states, bool | None), "its output_hidden_states picks layers")
 
-    only_read = only_read and not keep_states
+    masked_lm, only_read = only_read and read is not False, only_read and not keep_states
     everything = not call["skip_padding"] and not only_read
-    real, labelled = find_places(
+    real, labelled = select_tokens(
         tokens, call.get("attention_mask", True), read, longest_first=not (everything or kernels)
     )
     shown = real.all() if everything else real
@@ -82,9 +82,6 @@ def encode_padded(
         support.refuse((places.chosen.any(1) != real.chosen.any(1)).any(), "eager attention reads an empty sequence")
     layers = layers_of(base_model)
     last = wanted if only_read and len(layers) else places
-    if kernels and last is not places and not called:
-        up_weight = parts_of(layers[-1]).intermediate.weight
-        last = last if picking_rows_pays(len(places) - len(last), len(layers), up_weight) else places
 
     if not kernels and (everything or only_read or real.everywhere) and _packing_gains_nothing(config, real, last):
         padded = _padded_states(base_model, call, None if real.everywhere else call["attention_mask"])
@@ -92,7 +89,9 @@ def encode_padded(
         return Encoded(places.pack(kept[-1]), places, shown, labelled, firsts, tuple(kept) if keep_states else None)
     _send_ahead(places, last, real, labelled, firsts)
     states: list[Tensor] = []
-    if not kernels:
+    if kernels:
+        _check_kernels(base_model, places, masked_lm)
+    else:
         # The fused layer copies Q, K and V into one matrix, which only the kernels repay.
         called.update(layers)
     rows, observe = _embed(base_model, call, places), _collector(states, shown, places) if keep_states else None
@@ -102,7 +101,17 @@ def encode_padded(
     return Encoded(rows, last, shown, labelled, firsts, tuple(states) if keep_states else None)
 
 
-def _packing_gains_nothing(config: Any, real: Places, last: Places) -> bool:
+def _check_kernels(base_model: Any, places: TokenSelection, masked_lm: bool) -> None:
+    if not measures_itself(places.device):
+        return
+    weights = support.dtype_of(base_model)
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weights
+    job = {"training": torch.is_grad_enabled(), "autocast": dtype != weights, "masked_lm": masked_lm}
+    work = Work.of(base_model.config, places.device, dtype, family_of(base_model), **job)  # type: ignore[arg-type]
+    require_checked_kernels(work.for_pass(len(places), places.sequences))
+
+
+def _packing_gains_nothing(config: Any, real: TokenSelection, last: TokenSelection) -> bool:
     """For the references, over transformers' layers. Asked for by name, they run wherever gradients may follow."""
     if real.chosen.size - len(last) >= ROWS_WORTH_SKIPPING or (
         not real.everywhere and attention_name(config) != "sdpa"
@@ -120,7 +129,13 @@ def _padded_states(base_model: Any, call: Mapping[str, Any], mask: Tensor | None
         yield states
 
 
-def _send_ahead(places: Places, last: Places, real: Places, read: Places, first: Places | None) -> None:
+def _send_ahead(
+    places: TokenSelection,
+    last: TokenSelection,
+    real: TokenSelection,
+    read: TokenSelection,
+    first: TokenSelection | None,
+) -> None:
     """The vectors that a call is known to need. Any other is sent when it is asked for."""
     wanted: list[Any] = [(places, "indices"), (places, "cu_seqlens"), (places, "positions")]
     for part in (last, real):
@@ -133,7 +148,7 @@ def _send_ahead(places: Places, last: Places, real: Places, read: Places, first:
     send(wanted)
 
 
-def _collector(states: list[Tensor], shown: Places, places: Places) -> Callable[[Tensor], Tensor]:
+def _collector(states: list[Tensor], shown: TokenSelection, places: TokenSelection) -> Callable[[Tensor], Tensor]:
     """The encoder goes on from each padded state that it collects, so that gradients pass through them."""
 
     def collect(rows: Tensor) -> Tensor:
@@ -161,7 +176,7 @@ def _call_embeddings(base_model: Any, call: Mapping[str, Any]) -> Tensor:
     return states if projection is None else projection(states)
 
 
-def _embed(base_model: Any, call: Mapping[str, Any], places: Places) -> Tensor:
+def _embed(base_model: Any, call: Mapping[str, Any], places: TokenSelection) -> Tensor:
     if "inputs_embeds" in call or "task_type_ids" in call or not support.has_stock_embeddings(base_model):
         return places.pack(_call_embeddings(base_model, call))
     shape, ids = places.chosen.shape, places.pack(call["input_ids"])

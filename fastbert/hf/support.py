@@ -4,17 +4,20 @@ Users hook and replace modules at any time, so this runs at each call. It reads 
 """
 
 from collections.abc import Container, Iterable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from transformers.activations import ACT2FN
 
 from fastbert.model import internals
 from fastbert.model.families import LEAVES, family_of, projection_of, stack_of
+from fastbert.model.internals import CHILDREN, HOOKS, PARAMETERS
 from fastbert.model.loading import unsupported
+from fastbert_kernels.autograd import inside_functorch
 from fastbert_kernels.backend import KERNEL_DTYPES
+from fastbert_kernels.varlen_attention.launch import MAX_HEAD_SIZE
 
 GELU = type(ACT2FN["gelu"])
 KNOWN: set[type] = {nn.ModuleList, GELU}
@@ -22,9 +25,11 @@ KNOWN: set[type] = {nn.ModuleList, GELU}
 # Hooks that only keep books, and those that fetch a module's weights (ZeRO-3), by where they are defined.
 PASSIVE_HOOKS = (internals.CAPTURING, "torch.utils.module_tracker")
 WEIGHT_HOOKS = ("deepspeed.",)
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_in = itemgetter(*HOOKS)
 # Replicas and `functional_call` have plain tensors. Subclasses, such as quantized weights, must be called.
 WEIGHTS = (nn.Parameter, Tensor)
+# Attention has the first. An activation is a child module, unless a user has put a function in its place.
+EDITABLE = frozenset(["scaling", "intermediate_act_fn", "transform_act_fn", "activation"])
 
 EMBEDDED = ("input_ids", "token_type_ids", "task_type_ids", "position_ids", "inputs_embeds")
 OWN_ARGUMENTS = ("output_logits", "use_transformers", "skip_padding", "first_only")
@@ -62,25 +67,25 @@ def check_call(base_model: Any, call: Mapping[str, Any], tokens: Tensor, kernels
     elif (positions := call.get("position_ids")) is not None:
         # Some versions of transformers read these as several sequences in a row, and others do not.
         refuse((positions.diff() != 1).any(), "its position_ids jump, and it has no attention_mask")
-    refuse(torch._C._are_functorch_transforms_active(), "it is inside a torch.func transform")
+    refuse(inside_functorch(), "it is inside a torch.func transform")
     refuse(tokens.is_cuda and torch.cuda.is_current_stream_capturing(), "a CUDA graph is being captured")
-    refuse(kernels and _dtype(base_model) not in KERNEL_DTYPES, "its dtype has no kernels")
-    if (pooler := base_model._modules.get("pooler")) is not None:
+    refuse(kernels and dtype_of(base_model) not in KERNEL_DTYPES, "its dtype has no kernels")
+    if (pooler := getattr(base_model, "pooler", None)) is not None:
         check_known(pooler)
-    _fetches_weights("every module", [getattr(torch_module, f"_global{kind}") for kind in HOOKS])
+    _fetches_weights("every module", internals.global_hooks())
     return must_call({"stack": stack_of(base_model)})
 
 
-def _dtype(module: nn.Module) -> torch.dtype | None:
+def dtype_of(module: nn.Module) -> torch.dtype | None:
     """Of the first weight. transformers asks `parameters()`, and a replica of nn.DataParallel has none."""
-    weight = (module._parameters or vars(module)).get("weight")
+    weight = (vars(module)[PARAMETERS] or vars(module)).get("weight")
     if weight is not None and weight.is_floating_point():
         return weight.dtype
-    return next(filter(None, (_dtype(child) for child in module._modules.values() if child is not None)), None)
+    return next(filter(None, (dtype_of(child) for child in module.children())), None)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(vars(module)[kind] for kind in HOOKS)
+    return any(_hooks_in(vars(module)))
 
 
 def _fetches_weights(owner: str, hooks: Iterable[Mapping[int, Any]]) -> bool:
@@ -92,7 +97,7 @@ def _fetches_weights(owner: str, hooks: Iterable[Mapping[int, Any]]) -> bool:
 
 def _check_hooks(module: nn.Module) -> bool:
     """Refuse a user's hooks. The answer is whether others make the module's weights unreadable outside its call."""
-    return has_hooks(module) and _fetches_weights(f"a {type(module).__name__}", map(vars(module).__getitem__, HOOKS))
+    return has_hooks(module) and _fetches_weights(f"a {type(module).__name__}", _hooks_in(vars(module)))
 
 
 def check_known(module: nn.Module, known: Container[type] = KNOWN) -> None:
@@ -109,17 +114,13 @@ def must_call(children: Mapping[str, Any]) -> set[nn.Module]:
         if child is None:
             continue
         state, kind = child.__dict__, LEAVES.get(name)
-        changed = (
-            "forward" in state
-            or state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-        )
+        changed = "forward" in state or any(_hooks_in(state))
         if kind is None:
             if changed or type(child) not in KNOWN:
                 check_known(child)
-            if (below := state["_modules"]) and (inner := must_call(below)):
+            if not EDITABLE.isdisjoint(state):
+                _check_edits(state)
+            if (below := state[CHILDREN]) and (inner := must_call(below)):
                 found |= {child, *inner}
         elif changed or type(child) is not kind:
             fetched = [_check_hooks(part) for part in child.modules()]
@@ -130,8 +131,17 @@ def must_call(children: Mapping[str, Any]) -> set[nn.Module]:
     return found
 
 
+def _check_edits(state: dict[str, Any]) -> None:
+    """Attributes that a module's forward reads. Pruned heads need nothing: their number follows from the weights."""
+    refuse("scaling" not in state, "its activation is a function of its own")
+    size = state["attention_head_size"]
+    refuse(state["scaling"] != size**-0.5, "its attention has a scale of its own")
+    refuse(state["is_causal"], "its attention is causal")
+    refuse(size > MAX_HEAD_SIZE, f"its heads are wider than {MAX_HEAD_SIZE}")
+
+
 def _has_plain_weights(state: dict[str, Any], kind: type) -> bool:
-    weights = state["_parameters"] or state
+    weights = state[PARAMETERS] or state
     if kind is nn.Embedding:
         usual = not (state["sparse"] or state["scale_grad_by_freq"] or state["max_norm"])
     else:
@@ -143,7 +153,7 @@ def has_stock_embeddings(base_model: Any) -> bool:
     """Otherwise they are called, on padded tensors."""
     projection = projection_of(base_model)
     try:
-        plain = not must_call({"embeddings": base_model._modules["embeddings"]})
+        plain = not must_call({"embeddings": base_model.embeddings})
     except Unsupported:
         return False
     return plain and (projection is None or (type(projection) is nn.Linear and not has_hooks(projection)))
@@ -153,20 +163,20 @@ def masked_lm_calls(model: Any) -> set[nn.Module]:
     """`must_call` for the masked-LM head, whose loss must be plain cross-entropy."""
     family = family_of(model)
     if family.masked_lm_loss is not None:
-        loss = model._modules[family.masked_lm_loss]
+        loss = getattr(model, family.masked_lm_loss)
         check_known(loss, [nn.CrossEntropyLoss])
         settings = (loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing)
         refuse(settings[0] is not None or settings[1:] != (-100, "mean", 0), "it has a loss of its own")
     names = {step.partition(".")[0] for step in family.masked_lm if isinstance(step, str)}
-    return must_call({name: model._modules[name] for name in names})
+    return must_call({name: getattr(model, name) for name in names})
 
 
 def reads_first_only(model: Any, step: Any) -> bool:
     """Whether a head that starts with `step` sees nothing but each sequence's first position."""
-    if step not in model._modules:
+    if step not in vars(model)[CHILDREN]:
         # A line of transformers' own forward, or the pooler, which the base model checks.
         return True
-    reader = model._modules[step]
+    reader = getattr(model, step)
     # PEFT trains a copy of a classifier, and keeps both in a wrapper.
     readers = [reader.original_module, *reader.modules_to_save.values()] if hasattr(reader, "modules_to_save") else []
     try:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastbert.device.checks import require_checked_kernels
 from fastbert.device.tune import graph_tokens
+from fastbert.device.work import Work
 from fastbert.errors import require
 from fastbert.model.batch import Batch
-from fastbert.model.families import layers_of
+from fastbert.model.families import family_of, layers_of
 from fastbert.train.flat import FlatLayer
 from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.plan import inference_tokens
@@ -30,14 +32,13 @@ class Runner:
         # Q, K and V are joined once, and not in every pass.
         layers = layers_of(model.base_model)
         for depth, layer in enumerate(layers):
-            layers[depth] = flat = FlatLayer(layer, "", ranks=1)
+            layers[depth] = flat = FlatLayer(family_of(model).block, layer, "", ranks=1)
             flat.fix()
+        self.work = Work.of(model.config, self.device, dtype, family_of(model), training=False)
         self.graphs: Graphs | None = None
         if self.device.type == "cuda" and cuda_graphs:
             self.graphs = Graphs("inference", self.device, cuda_graphs == "auto", (), rounding_tolerance(dtype))
-            self.graph_tokens = (
-                graph_tokens(model.config, self.device, dtype) if cuda_graphs == "auto" else float("inf")
-            )
+            self.graph_tokens = graph_tokens(self.work) if cuda_graphs == "auto" else float("inf")
 
     @torch.inference_mode()
     def __call__(self, function: Callable[[Any, Batch], Tensor], batch: Batch) -> Tensor:
@@ -47,9 +48,9 @@ class Runner:
         The result may then have more rows, after the real ones. `function` must not wait for the device, and is
         replayed from a graph only if it is the same function each time.
         """
-        if self.graphs and self.graphs.on and len(batch.input_ids) < self.graph_tokens:
-            rounded = batch.rounded_up(sequences=True).pinned_for(self.device)
-            return self.graphs.or_uncaptured(
-                partial(self.graphs.run_batch, function, partial(function, self.model), rounded)
-            )
-        return function(self.model, batch.pinned_for(self.device).to(self.device))
+        graphs = self.graphs if self.graphs and self.graphs.on and len(batch.input_ids) < self.graph_tokens else None
+        batch = (batch.rounded_up(sequences=True) if graphs else batch).pinned_for(self.device)
+        require_checked_kernels(self.work.for_pass(len(batch.input_ids), batch.tokens.sequences))
+        if graphs:
+            return graphs.or_uncaptured(partial(graphs.run_batch, function, partial(function, self.model), batch))
+        return function(self.model, batch.to(self.device))

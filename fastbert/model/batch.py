@@ -114,7 +114,7 @@ class Batch:
             return self.map(torch.Tensor.pin_memory)
 
     def rounded_up(self, sequences: bool = False) -> "Batch":
-        """The same batch with slack tokens, rows and labels, in one of a few sizes, as a CUDA graph needs.
+        """The same batch with padding rows and labels, in one of a few sizes, as a CUDA graph needs.
 
         With `sequences` it gains empty sequences and examples too, which only inference can take.
         """

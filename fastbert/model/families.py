@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from fastbert_kernels.blocks.bert.block import BERT
+from fastbert_kernels.blocks.bert.weights import BlockWeights
+from fastbert_kernels.blocks.block import Block, LayerShape, Settings
 
 Steps = tuple[str | Callable[[Tensor], Tensor], ...]
 """A head, in the order in which it runs: paths of modules from the model, and functions."""
@@ -16,6 +21,7 @@ class Family(NamedTuple):
 
     name: str
     """How the names of transformers' classes begin."""
+    block: Block = BERT
     stack: str = "encoder"
     """The module whose `layer` lists the layers."""
     counts_positions: bool = False
@@ -35,6 +41,10 @@ class Family(NamedTuple):
     activation: str = "hidden_act"
     inner_width: str = "intermediate_size"
     dropouts: tuple[str, ...] = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
+    """Of the hidden states, of attention's probabilities, and then the heads'."""
+
+    def layer_shape(self, config: Any) -> LayerShape:
+        return LayerShape(config.hidden_size, config.num_attention_heads, getattr(config, self.inner_width))
 
 
 def _first(states: Tensor) -> Tensor:
@@ -93,7 +103,7 @@ def _family_of_class(kind: type) -> Family:
 
 
 def stack_of(base_model: Any) -> Any:
-    return base_model._modules[family_of(base_model).stack]
+    return getattr(base_model, family_of(base_model).stack)
 
 
 def layers_of(base_model: Any) -> nn.ModuleList:
@@ -114,31 +124,30 @@ class EmbeddingParts(NamedTuple):
 
 
 def embedding_parts(base_model: Any) -> EmbeddingParts:
-    children = base_model._modules["embeddings"]._modules
+    embeddings = base_model.embeddings
     return EmbeddingParts(
-        children["word_embeddings"],
-        children["position_embeddings"],
-        children.get("token_type_embeddings"),
-        children.get("task_type_embeddings"),
-        children["LayerNorm"],
-        children["dropout"],
+        embeddings.word_embeddings,
+        embeddings.position_embeddings,
+        getattr(embeddings, "token_type_embeddings", None),
+        getattr(embeddings, "task_type_embeddings", None),
+        embeddings.LayerNorm,
+        embeddings.dropout,
         projection_of(base_model),
     )
 
 
 def projection_of(base_model: Any) -> nn.Module | None:
-    return base_model._modules.get("embeddings_project")
+    return getattr(base_model, "embeddings_project", None)
 
 
 class LayerParts(NamedTuple):
     """A layer's modules, in the order in which they run. A dropout that the family lacks is None."""
 
-    heads: int
+    attention: Any
+    """The module that holds the next three."""
     query: Any
     key: Any
     value: Any
-    attention_rate: float
-    """Of the dropout on attention's probabilities. As in transformers, it follows its owner's mode and not its own."""
     attention_output: Any
     attention_output_dropout: Any
     attention_norm: Any
@@ -147,48 +156,64 @@ class LayerParts(NamedTuple):
     output_dropout: Any
     output_norm: Any
 
+    @property
+    def head_size(self) -> int:
+        return self.attention.attention_head_size
+
+    @property
+    def attention_dropout_p(self) -> float:
+        """As in transformers, it follows its owner's mode and not its own."""
+        return self.attention.dropout.p if self.attention.training else 0.0
+
+    def weights(self) -> list[BlockWeights]:
+        """As the block names them. Q, K and V stay apart."""
+        query, key, value, merge = self.query, self.key, self.value, self.attention_output
+        up, down = self.intermediate, self.output
+        weight: Any = query.weight, key.weight, value.weight
+        bias: Any = query.bias, key.bias, value.bias
+        return [
+            BlockWeights(weight, bias, merge.weight, merge.bias, self.attention_norm.weight, self.attention_norm.bias),
+            BlockWeights(up.weight, up.bias, down.weight, down.bias, self.output_norm.weight, self.output_norm.bias),
+        ]
+
+    def settings(self) -> list[Settings]:
+        first_rate = dropout_rate(self.attention_output_dropout)
+        return [
+            Settings(first_rate, self.attention_norm.eps, self.head_size, self.attention_dropout_p),
+            Settings(dropout_rate(self.output_dropout), self.output_norm.eps),
+        ]
+
 
 def parts_of(layer: Any) -> LayerParts:
-    """It runs for each layer in each step. `_modules` skips nn.Module's slow attribute lookup."""
-    children = layer._modules
-    if "ffn" in children:
-        return _distilbert_parts(children)
-    attention = children["attention"]._modules
-    scorer, merge, output = attention["self"], attention["output"]._modules, children["output"]._modules
-    projections = scorer._modules
+    if hasattr(attention := layer.attention, "q_lin"):
+        ffn = layer.ffn
+        projections = (attention.q_lin, attention.k_lin, attention.v_lin, attention.out_lin)
+        return LayerParts(
+            attention, *projections, None, layer.sa_layer_norm, ffn.lin1, ffn.lin2, ffn.dropout, layer.output_layer_norm
+        )
+    attention, merge, output = attention.self, attention.output, layer.output
     return LayerParts(
-        scorer.num_attention_heads,
-        projections["query"],
-        projections["key"],
-        projections["value"],
-        projections["dropout"].p if scorer.training else 0.0,
-        merge["dense"],
-        merge["dropout"],
-        merge["LayerNorm"],
-        children["intermediate"]._modules["dense"],
-        output["dense"],
-        output["dropout"],
-        output["LayerNorm"],
+        *(attention, attention.query, attention.key, attention.value, merge.dense, merge.dropout, merge.LayerNorm),
+        *(layer.intermediate.dense, output.dense, output.dropout, output.LayerNorm),
     )
 
 
-def _distilbert_parts(children: dict[str, Any]) -> LayerParts:
-    scorer, feed_forward = children["attention"], children["ffn"]._modules
-    projections = scorer._modules
-    return LayerParts(
-        scorer.n_heads,
-        projections["q_lin"],
-        projections["k_lin"],
-        projections["v_lin"],
-        projections["dropout"].p if scorer.training else 0.0,
-        projections["out_lin"],
-        None,
-        children["sa_layer_norm"],
-        feed_forward["lin1"],
-        feed_forward["lin2"],
-        feed_forward["dropout"],
-        children["output_layer_norm"],
-    )
+def resolve(model: Any, step: Any) -> Any:
+    """One of a head's steps, as something to call."""
+    return attrgetter(step)(model) if isinstance(step, str) else step
+
+
+def task_steps(model: Any) -> Steps:
+    """The head of a model for sequence classification, multiple choice, token classification or spans."""
+    family, name = family_of(model), type(model).__name__
+    others = {"MultipleChoice": family.choice, "TokenClassification": family.token, "QuestionAnswering": family.span}
+    return next((steps for head, steps in others.items() if name.endswith(head)), family.sequence)
+
+
+def output_layer(model: Any) -> nn.Linear:
+    """The last linear map of such a head, which has a row for each label."""
+    last = resolve(model, task_steps(model)[-1])
+    return [module for module in last.modules() if isinstance(module, nn.Linear)][-1]
 
 
 def dropout_rate(dropout: nn.Dropout | None) -> float:

@@ -1,16 +1,46 @@
-"""Every private name of transformers that fastbert uses. Where one is gone, the answer here is the safe one."""
+"""Every private name of transformers and of nn.Module that the model uses.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+Where one is gone, the answer here is the safe one. The kernels' are in `fastbert_kernels/launch.py`.
+"""
+
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
-from threading import Lock
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 CAPTURING = "transformers.utils.output_capturing"
 """The module of the hooks that collect hidden states and attentions. Other hooks mean transformers' own code."""
-_unwrapping = Lock()
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+"""Keys of `vars(module)`. No public call lists hooks, and those for the others would double a check's time."""
+
+
+@cache
+def can_read_modules() -> bool:
+    """Whether this torch keeps hooks, children and parameters under those keys."""
+    probe = nn.Sequential(nn.Identity())
+    kinds = ("forward", "forward_pre", "full_backward", "full_backward_pre")
+    for kind in kinds:
+        getattr(probe, f"register_{kind}_hook")(print)
+    hooked = all(vars(probe).get(key) and hasattr(torch_module, f"_global{key}") for key in HOOKS)
+    return bool(hooked and vars(probe).get(CHILDREN) and PARAMETERS in vars(probe))
+
+
+def global_hooks() -> list[Any]:
+    return [getattr(torch_module, f"_global{key}") for key in HOOKS]
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Of nn.DataParallel."""
+    return vars(module).get("_is_replica", False)
+
+
+def version_of(tensor: Tensor) -> object:
+    """It changes with each operation in place that autograd hears of. An inference tensor has none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", object())
 
 
 def attention_name(config: Any) -> str | None:
@@ -41,19 +71,6 @@ def allow_capturing(subclass: type, stock: type) -> None:
     except (ImportError, AttributeError, TypeError):
         # `check_captured` speaks up if that has an effect.
         return
-
-
-@contextmanager
-def known_to_be_unwrapped(model: nn.Module) -> Iterator[None]:
-    """For saving. Accelerate would import DeepSpeed to look for its wrapper, which takes seconds and prints."""
-    module: Any = import_module("transformers.modeling_utils")
-    with _unwrapping:
-        unwrap: Any = getattr(module, "unwrap_model", None)
-        module.unwrap_model = lambda other, *args, **kwargs: other if other is model else unwrap(other, *args, **kwargs)
-        try:
-            yield
-        finally:
-            module.unwrap_model = unwrap
 
 
 def check_captured(config: Any, asked: dict[str, Any], output: Any) -> None:

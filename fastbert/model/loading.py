@@ -12,8 +12,7 @@ from transformers import BertConfig
 from transformers.utils import logging as transformers_logging
 
 from fastbert.errors import InputError, first_line, require
-from fastbert.model.families import FAMILIES, Family, Steps, embedding_parts, family_of
-from fastbert.model.heads import output_layer
+from fastbert.model.families import FAMILIES, Family, Steps, embedding_parts, family_of, output_layer
 from fastbert_kernels.varlen_attention.launch import MAX_HEAD_SIZE
 
 Head = Literal[

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastbert.data.examples import Examples, text_examples
 from fastbert.model.batch import IGNORED, Batch
-from fastbert.model.heads import class_loss_sum
+from fastbert.model.bert import class_loss_sum
 from fastbert.tables.labelled.choices import read_choices
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts

@@ -12,8 +12,7 @@ from torch import Tensor
 from fastbert.data.examples import Examples, text_examples, window_examples
 from fastbert.data.ragged import cumulative
 from fastbert.model.batch import Batch
-from fastbert.model.encoder import encode
-from fastbert.model.heads import class_loss_sum, sequence_logits
+from fastbert.model.bert import class_loss_sum, encode, sequence_logits
 from fastbert.tables.labelled.labels import class_names, class_numbers, plainly_positive, read_classes
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts

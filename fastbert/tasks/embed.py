@@ -11,8 +11,7 @@ from torch import Tensor
 from fastbert.data.examples import Examples, text_examples
 from fastbert.data.inputs import Splitter
 from fastbert.model.batch import Batch
-from fastbert.model.embeddings import embed
-from fastbert.model.encoder import layer_outputs
+from fastbert.model.bert import embed, layer_outputs
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts, read_texts
 from fastbert.tasks.task import Objective

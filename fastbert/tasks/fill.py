@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fastbert.data.examples import Examples, text_examples
 from fastbert.model.batch import Batch
-from fastbert.model.encoder import encode
-from fastbert.model.heads import masked_lm_logits, next_sentence_logits
+from fastbert.model.bert import encode, masked_lm_logits, next_sentence_logits
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts, read_texts
 from fastbert.tasks.pretraining import SCORED_ROWS

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fastbert.data.sampling.stream import ExampleStream, MaskedExamples
 from fastbert.model.batch import IGNORED, Batch
-from fastbert.model.encoder import encode
-from fastbert.model.heads import class_loss_sum, masked_lm_logits, masked_lm_loss_sum, next_sentence_logits
+from fastbert.model.bert import class_loss_sum, encode, masked_lm_logits, masked_lm_loss_sum, next_sentence_logits
 from fastbert.tasks.task import first_rows
 
 # Rows of logits that evaluation holds at once.

@@ -11,8 +11,7 @@ from torch import Tensor
 from fastbert.data.examples import Examples
 from fastbert.data.inputs import Segments, Splitter, window_starts
 from fastbert.model.batch import Batch
-from fastbert.model.encoder import encode
-from fastbert.model.heads import class_loss_sum, span_logits
+from fastbert.model.bert import class_loss_sum, encode, span_logits
 from fastbert.tables.labelled.questions import Question, read_questions
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.metrics import answer_scores

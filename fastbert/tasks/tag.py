@@ -11,8 +11,7 @@ from torch import Tensor
 from fastbert.data.examples import Examples
 from fastbert.data.tokenizer import add_prefix_space
 from fastbert.model.batch import IGNORED, Batch
-from fastbert.model.encoder import encode
-from fastbert.model.heads import class_loss_sum, token_logits
+from fastbert.model.bert import class_loss_sum, encode, token_logits
 from fastbert.tables.labelled.labels import class_names, class_numbers, label_key
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.tagged import Sentence, read_sentences

@@ -13,17 +13,19 @@ from torch import Tensor
 
 from fastbert.device.checks import require_checked_kernels
 from fastbert.device.tune import choices_for_run, graph_tokens
+from fastbert.device.work import Work
 from fastbert.errors import require
 from fastbert.model.batch import Batch
 from fastbert.train.deepspeed_config import deepspeed_config
-from fastbert.train.flat import FlatLayer, FlatModel
+from fastbert.train.flat import FlatModel
 from fastbert.train.graphs import Graphs, rounding_tolerance
 from fastbert.train.optimizer import Optimizer
 from fastbert.train.partition import BatchFunction, Unpartitioned
-from fastbert.train.plan import KEPT_LAYERS, Load, Plan, plan_training
+from fastbert.train.plan import KEPT_LAYERS, Load, Plan, layer_traffic_seconds, plan_training
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import EngineSettings
 from fastbert_kernels import tuning
+from fastbert_kernels.dropout import drawing_from
 
 
 class Engine:
@@ -38,8 +40,7 @@ class Engine:
         self.plain_model = copy.deepcopy(model) if ranks.leader else None
         model.base_model.gradient_checkpointing = settings.activation_checkpointing
         self.model = FlatModel(model, ranks.count).train()
-        layers = [layer for layer in self.model.modules() if isinstance(layer, FlatLayer)]
-        for above, layer in enumerate(reversed(layers)):
+        for above, layer in enumerate(reversed(self.model.layers)):
             layer.recompute = plan.recompute and above >= KEPT_LAYERS
             layer.regather_for_backward = not settings.activation_checkpointing
         self.partition = _partition(self.model, settings, ranks, plan)
@@ -58,11 +59,12 @@ class Engine:
             if self.optimizer.capturable:
                 self.update_graphs = Graphs("the optimizer", ranks.device, checked, self.optimizer.state())
 
-    def step(self, batches: Sequence[Batch], lr: float) -> Tensor:
+    def step(self, batches: Sequence[Batch], lr: float, seed: int | None = None) -> Tensor:
         """Train on this rank's `plan.passes` batches. Returns its share of each mean loss, and sets `grad_norm`.
 
         It waits for the device only to check a new graph. With `plan.graphs` the batches should be rounded up.
         A batch whose counts are all zero only keeps this rank in step with the others, and adds nothing.
+        Dropout follows `seed` if it is given. A GPU's graphs draw only from the device's own generator, so that is set.
         """
         counts = np.array([batch.counts for batch in batches])
         if self.ranks.count == 1:
@@ -71,9 +73,16 @@ class Engine:
             totals = self.ranks.sum(self._send(counts.sum(0).tolist(), torch.float32))
             weights = self._send((counts > 0).tolist(), torch.float32) / totals.clamp(min=1)
         passes = partial(self._passes, batches, weights)
-        shares = self.pass_graphs.or_uncaptured(passes) if self.pass_graphs else passes()
-        self.partition.end_step(partial(self._update, self._send(lr, torch.float64)))
+        with drawing_from(None if seed is None else self._seeded(seed)):
+            shares = self.pass_graphs.or_uncaptured(passes) if self.pass_graphs else passes()
+        self.partition.end_step(partial(self._update, lr))
         return shares
+
+    def _seeded(self, seed: int) -> torch.Generator | None:
+        if self.ranks.device.type != "cuda":
+            return torch.Generator().manual_seed(seed)
+        torch.cuda.default_generators[self.ranks.device.index].manual_seed(seed)
+        return None
 
     def _passes(self, batches: Sequence[Batch], weights: Tensor) -> Tensor:
         self.partition.begin_step()
@@ -95,9 +104,12 @@ class Engine:
             return self.pass_graphs.run_batch(self.loss_sums, forward_and_backward, batch, weight)
         return forward_and_backward(batch.to(self.ranks.device), weight)
 
-    def _update(self, lr: Tensor) -> None:
-        step = self.optimizer.step
-        self.grad_norm = self.update_graphs(None, step, lr) if self.update_graphs else step(lr)
+    def _update(self, lr: float) -> None:
+        step, rate = self.optimizer.step, self._send(lr, torch.float64)
+        # The kernel takes the rate in fp32.
+        self.grad_norm = (
+            self.update_graphs(None, step, rate, value=np.float32(lr)) if self.update_graphs else step(rate)
+        )
 
     @torch.no_grad()
     def apply(self, function: BatchFunction, batch: Batch) -> Tensor:
@@ -116,6 +128,9 @@ class Engine:
         return self.plain_model
 
     def close(self) -> None:
+        # DeepSpeed's engine holds this one in a cycle, so the graphs would live on until the collector came.
+        for graphs in filter(None, (self.pass_graphs, self.update_graphs)):
+            graphs.close()
         self.partition.close()
 
 
@@ -128,18 +143,26 @@ def started_engine(
 
     `recorded` is the `tuning` of the run that this one resumes. On the same card it holds again, to give the same bits.
     """
-    config, device, card = model.config, ranks.device, ranks.gather(tuning.card(ranks.device).name)[0]
-    plan = plan_training(model, settings, ranks, load)
+    card, plan = ranks.gather(tuning.card(ranks.device).name)[0], plan_training(model, settings, ranks, load)
+    sizes: dict[str, Any] = {"tokens": round(plan.micro_size * load.mean_tokens), "sequences": plan.micro_size}
+    work = Work.of(model.config, ranks.device, plan.dtype, **sizes, longest=load.most_tokens)
 
     def measure() -> dict[str, Any]:
-        tokens = round(plan.micro_size * load.mean_tokens)
-        choices = choices_for_run(config, device, plan.dtype, tokens, load.most_tokens, steps * plan.passes)
-        return {"card": card, "choices": choices, "graph_tokens": graph_tokens(config, device, plan.dtype)}
+        choices = choices_for_run(work, steps * plan.passes * model.config.num_hidden_layers)
+        return {"card": card, "choices": choices, "graph_tokens": graph_tokens(work)}
 
     measured = recorded if recorded and recorded["card"] == card else ranks.on_leader(measure)
+    # A run that was recorded before this was measured goes on as it began.
+    if measured.get("ranks", ranks.count if measured is recorded else 0) != ranks.count:
+        traffic_tokens = round(layer_traffic_seconds(model, ranks, plan) / work.token_seconds())
+        measured = measured | {"ranks": ranks.count, "traffic_tokens": traffic_tokens}
     with tuning.pinned(measured["choices"]):
-        require_checked_kernels(config, device, plan.dtype, None if settings.apex else settings.optimizer)
-        plan = plan_training(model, settings, ranks, load, measured["graph_tokens"])
+        job: dict[str, Any] = {
+            "masked_lm": load.label_share > 0,
+            "optimizers": () if settings.apex else (settings.optimizer,),
+        }
+        require_checked_kernels(work._replace(tokens=plan.micro_size * load.most_tokens, **job))
+        plan = plan_training(model, settings, ranks, load, measured["graph_tokens"], measured.get("traffic_tokens", 0))
         with contextlib.closing(Engine(model, loss_sums, settings, ranks, plan)) as engine:
             engine.tuning = measured
             yield engine

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastbert.model.encoder import WeightHolder, layer_parameters
-from fastbert.model.families import layers_of, parts_of
-from fastbert_kernels.blocks.weights import GradientSink
-from fastbert_kernels.blocks.whole import LayerWeights
+from fastbert.model.bert import WeightHolder
+from fastbert.model.families import family_of, layers_of, parts_of
+from fastbert_kernels.blocks.block import Block, Weights, flattened, mapped, pieces_of
+from fastbert_kernels.blocks.fused_layer import Hidden, Layer, run_layer
+from fastbert_kernels.blocks.gradient_sink import GradientSink
 from fastbert_kernels.optimizer.shard import ALIGNMENT
+from fastbert_kernels.sequences import AttentionLayout
 
 
 class Slot(NamedTuple):
@@ -34,7 +36,7 @@ class Slot(NamedTuple):
 class FlatWeights(nn.Module):
     """Owns `parameters`, which it takes out of `module`.
 
-    Once `fix`ed, it lends the same views in every call, and gradients may go straight to a flat buffer. Otherwise, as
+    Once `fix`ed, it gives the same views in every call, and gradients may go straight to a flat buffer. Otherwise, as
     under ZeRO-3, a call is what gathers the weights, and their gradient goes to `flat` through autograd.
     """
 
@@ -47,20 +49,20 @@ class FlatWeights(nn.Module):
         for parameter in sorted(parameters, key=lambda parameter: -parameter.ndim):
             start, self.size = self.size, self.size + _round_up(parameter.numel(), ALIGNMENT)
             slots[parameter] = Slot(names[parameter], parameter.shape, start, self.size)
-        self.slots, self.lent = list(slots.values()), [slots[parameter] for parameter in parameters]
+        self.slots, self.view_slots = list(slots.values()), [slots[parameter] for parameter in parameters]
         self.size = _round_up(self.size, ALIGNMENT * ranks)
         self.flat = nn.Parameter(self.flatten({names[parameter]: parameter.detach() for parameter in parameters}))
         self.views: Sequence[Tensor] = ()
         self.sink: GradientSink | None = None
 
         numbers = {parameter: number for number, parameter in enumerate(parameters)}
-        self.homes = [
+        self.owners = [
             (owner, attribute, numbers[parameter])
             for owner in module.modules()
-            for attribute, parameter in owner._parameters.items()
-            if parameter is not None and parameter in numbers
+            for attribute, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter in numbers
         ]
-        for owner, attribute, _ in self.homes:
+        for owner, attribute, _ in self.owners:
             delattr(owner, attribute)
             vars(owner)[attribute] = None
 
@@ -72,11 +74,11 @@ class FlatWeights(nn.Module):
 
     def fix(self) -> None:
         """`flat` must not move after this."""
-        self.views = [slot.view(self.flat.detach()) for slot in self.lent]
+        self.views = [slot.view(self.flat.detach()) for slot in self.view_slots]
 
     def write_gradients_to(self, gradient: Tensor, accumulate: bool, on_written: Callable[[], None]) -> None:
         self.fix()
-        self.sink = GradientSink([slot.view(gradient) for slot in self.lent], accumulate, on_written)
+        self.sink = GradientSink([slot.view(gradient) for slot in self.view_slots], accumulate, on_written)
 
 
 class FlatModel(FlatWeights):
@@ -88,43 +90,61 @@ class FlatModel(FlatWeights):
         if not all(parameter.requires_grad for parameter in layers.parameters()):
             raise ValueError("the engine trains whole layers, and this model has frozen weights in them")
         for depth, layer in enumerate(layers):
-            layers[depth] = FlatLayer(layer, f"{prefix}.{depth}.", ranks)
+            layers[depth] = FlatLayer(family_of(model).block, layer, f"{prefix}.{depth}.", ranks)
         held = {layer.flat for layer in layers}
         super().__init__(model, [p for p in model.parameters() if p.requires_grad and p not in held], "", ranks)
+        self.layers: list[FlatLayer] = list(layers)  # type: ignore[arg-type]
 
     @property
     def units(self) -> list[FlatWeights]:
-        """This one, then the layers."""
-        return [module for module in self.modules() if isinstance(module, FlatWeights)]
+        return [self, *self.layers]
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        views = self.sink.track(self.views) if self.sink else _Unflatten.apply(self.flat, self.lent)
-        for owner, attribute, number in self.homes:
+        for unit in self.units:
+            if unit.sink:
+                unit.sink.begin_pass()
+        views = self.sink.track(self.views) if self.sink else _Unflatten.apply(self.flat, self.view_slots)
+        for owner, attribute, number in self.owners:
             vars(owner)[attribute] = views[number]
         try:
             return function(self.module, *arguments)
         finally:
-            for owner, attribute, _ in self.homes:
+            for owner, attribute, _ in self.owners:
                 vars(owner)[attribute] = None
 
 
 class FlatLayer(FlatWeights, WeightHolder):
-    def __init__(self, layer: nn.Module, prefix: str, ranks: int) -> None:
-        parameters = layer_parameters(parts_of(layer))
-        super().__init__(layer, parameters, prefix, ranks)
-        self.recompute = self.regather_for_backward = False
-        weight, bias = self.lent[0], self.lent[3]
-        # Q, K and V are lent as one matrix and one bias, unless alignment has left gaps between them.
-        if bias.shape[0] % ALIGNMENT == 0:
-            joined = [slot._replace(shape=torch.Size([3 * slot.shape[0], *slot.shape[1:]])) for slot in (weight, bias)]
-            self.lent[:6] = joined
+    def __init__(self, block: Block, layer: nn.Module, prefix: str, ranks: int) -> None:
+        weights: list[Weights] = parts_of(layer).weights()
+        super().__init__(layer, flattened(weights), prefix, ranks)
+        self.block, self.recompute, self.regather_for_backward = block, False, False
+        slots = iter(self.view_slots)
+        self.view_slots = []
 
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self.views:
-            return function(LayerWeights(self.views, self.sink, self.recompute), *arguments)
-        weights = LayerWeights(_Unflatten.apply(self.flat, self.lent), None, self.recompute)
-        with self._saving_addresses() if self.regather_for_backward else contextlib.nullcontext():
-            return function(weights, *arguments)
+        def number(slot: Slot) -> int:
+            self.view_slots.append(slot)
+            return len(self.view_slots) - 1
+
+        def numbers(weight: Any) -> Any:
+            """Q, K and V are one view, unless alignment has left gaps between them."""
+            pieces = [next(slots) for _ in pieces_of(weight)]
+            if len(pieces) > 1 and any(piece.start + piece.shape.numel() < piece.end for piece in pieces):
+                return tuple(map(number, pieces))
+            rows = sum(piece.shape[0] for piece in pieces)
+            return number(pieces[0]._replace(shape=torch.Size([rows, *pieces[0].shape[1:]])))
+
+        self.view_numbers = [named._make(map(numbers, named)) for named in weights]
+        self.weights: Sequence[Weights] = ()
+
+    def fix(self) -> None:
+        super().fix()
+        self.weights = mapped(self.views.__getitem__, self.view_numbers)
+
+    def forward(self, settings: Any, hidden: Hidden, layout: AttentionLayout, seeds: Any) -> Hidden:
+        weights = self.weights or mapped(_Unflatten.apply(self.flat, self.view_slots).__getitem__, self.view_numbers)
+        regathers = self.regather_for_backward and not self.weights
+        with self._saving_addresses() if regathers else contextlib.nullcontext():
+            return run_layer(Layer(self.block, weights, settings, self.sink, self.recompute), hidden, layout, seeds)
 
     @contextlib.contextmanager
     def _saving_addresses(self) -> Iterator[None]:

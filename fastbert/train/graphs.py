@@ -1,6 +1,7 @@
 """Work replayed from CUDA graphs, one for each size of its inputs."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fastbert.errors import first_line, require
 from fastbert.model.batch import Batch
+from fastbert_kernels.launch import private
 
 # Sizes beyond these run uncaptured.
 MOST_GRAPHS = 64
@@ -23,6 +25,9 @@ class _Graph:
     inputs: list[Tensor]
     output: Tensor
     trusted: bool
+    captured_at: Hashable
+    """The value that the call had, which the graph may have frozen."""
+    right_there: bool = False
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
         for static, given in zip(self.inputs, inputs, strict=True):
@@ -46,11 +51,17 @@ class Graphs:
         self.graphs: dict[Hashable, _Graph] = {}
         self.pool, self.stream, self.on = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device), True
 
-    def __call__(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function(*inputs)` on the device. Calls with one `key` and the same shapes must launch the same work."""
+    def __call__(
+        self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor, value: Hashable = None
+    ) -> Tensor:
+        """`function(*inputs)` on the device. Calls with one `key` and the same shapes must launch the same work.
+
+        `value` is that of an input which may stay the same for long, as a learning rate does. A check at the captured
+        value vouches for no other, so the graph is checked again when it first changes.
+        """
         key = (key, *(tensor.shape for tensor in inputs))
         graph = self.graphs.get(key)
-        if graph and graph.trusted:
+        if graph and (graph.trusted or (graph.right_there and value == graph.captured_at)):
             return graph.replay(inputs)
         on_device = [tensor.to(self.device, non_blocking=True) for tensor in inputs]
         replayed = None
@@ -59,10 +70,10 @@ class Graphs:
                 replayed = self._replay_aside(graph, inputs)
         output = function(*on_device)
         if graph and replayed:
-            self._compare(graph, replayed, [output, *self.state])
+            self._compare(graph, replayed, [output, *self.state], value)
         elif self.on and len(self.graphs) < MOST_GRAPHS:
             with self._or_giving_up("its capture failed"):
-                self.graphs[key] = self._capture(function, on_device)
+                self.graphs[key] = self._capture(function, on_device, value)
         return output
 
     @contextlib.contextmanager
@@ -99,15 +110,18 @@ class Graphs:
 
     def _give_up(self, reason: str) -> None:
         log.warning("%s runs without CUDA graphs from here on, since %s", self.name, reason)
+        self.close()
+
+    def close(self) -> None:
         self.graphs.clear()
         self.on = False
 
-    def _capture(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Graph:
+    def _capture(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], value: Hashable) -> _Graph:
         graph, static = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
         # While it captures, the allocator cannot take back what it has cached.
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self.stream), _without_collector():
             # Other threads go on pinning batches and watching collectives.
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
@@ -117,19 +131,21 @@ class Graphs:
                     self._end_capture(graph)
                 raise
             self._end_capture(graph)
-        return _Graph(graph, static, output, trusted=not self.checked)
+        return _Graph(graph, static, output, not self.checked, value)
 
     def _end_capture(self, captured: torch.cuda.CUDAGraph) -> None:
         try:
             captured.capture_end()
         except RuntimeError:
-            # torch may have left its allocator and its generator in capture mode. A sound capture resets the latter.
-            with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
-            sound = torch.cuda.CUDAGraph()
-            sound.capture_begin(capture_error_mode="thread_local")
+            # torch may have left its allocator and its generator in capture mode.
+            # An empty capture resets the generator.
+            if leave_pool := private("leave pool"):
+                with contextlib.suppress(RuntimeError):
+                    leave_pool(self.device.index, self.pool)
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
             torch.zeros(1, device=self.device)
-            sound.capture_end()
+            empty.capture_end()
             raise
 
     def _replay_aside(self, graph: _Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -145,18 +161,30 @@ class Graphs:
             copy.copy_(after)
         return [output, *aside]
 
-    def _compare(self, graph: _Graph, replayed: list[Tensor], expected: list[Tensor]) -> None:
+    def _compare(self, graph: _Graph, replayed: list[Tensor], expected: list[Tensor], value: Hashable) -> None:
         """Each tensor against its own size, or the median's if it is smaller: some true gradients are only noise."""
         # An output may hold minus infinity for masked logits, and NaN for empty sequences.
         for side in (replayed, expected):
             side[0] = side[0].float().nan_to_num(0, 0, 0)
-        torch._foreach_sub_(replayed, expected)
-        errors, sizes = _norms(replayed), _norms(expected)
+        errors, sizes = _norms(list(map(Tensor.sub_, replayed, expected))), _norms(expected)
         # After an overflow in fp16 there is nothing to compare, and the next call tries again.
         if sizes.isfinite().all():
-            graph.trusted = bool((errors <= self.tolerance * sizes.clamp(min=sizes.median() / 100)).all())
-            if not graph.trusted:
+            graph.right_there = bool((errors <= self.tolerance * sizes.clamp(min=sizes.median() / 100)).all())
+            graph.trusted = graph.right_there and (value is None or value != graph.captured_at)
+            if not graph.right_there:
                 self._give_up("a replay gave other values than the uncaptured run")
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Freeing any old graph during a capture spoils it, and Python's collector could do that at any time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:

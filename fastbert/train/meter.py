@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastbert.model.loading import inner_width
+from fastbert.model.families import FAMILIES
 from fastbert.train.ranks import Ranks
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -18,9 +18,8 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, 
 
 def encoder_flops(config: Any, lengths: np.ndarray) -> float:
     """The matmuls of forward and backward through every layer, for real tokens. The heads are not counted."""
-    width, lengths = config.hidden_size, lengths.astype(np.float64)
-    weights = 4 * width * width + 2 * width * inner_width(config)
-    return 6 * config.num_hidden_layers * float(weights * lengths.sum() + 2 * width * (lengths * lengths).sum())
+    family, lengths = FAMILIES[config.model_type], lengths.astype(np.float64)
+    return 3 * config.num_hidden_layers * float(family.block.flops(family.layer_shape(config), lengths) @ lengths)
 
 
 class Meter:

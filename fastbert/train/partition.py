@@ -44,7 +44,8 @@ class Unpartitioned:
         """Gives each unit its own, and returns them by group."""
         dtype = torch.float32 if self.plan.passes > 1 or self.ranks.count > 1 else self.plan.dtype
         sizes = [sum(unit.size for unit in group) for group in self.groups]
-        wholes = [torch.zeros(size, dtype=dtype, device=self.ranks.device) for size in sizes]
+        self.all_gradients = torch.zeros(sum(sizes), dtype=dtype, device=self.ranks.device)
+        wholes = list(self.all_gradients.split(sizes))
         self.use_buffers(self._by_unit(wholes), accumulate=self.plan.passes > 1)
         return wholes
 
@@ -61,7 +62,7 @@ class Unpartitioned:
 
     def begin_step(self) -> None:
         if self.plan.passes > 1:
-            torch._foreach_zero_(self.buffers)
+            self.all_gradients.zero_()
 
     def forward(self, function: BatchFunction, batch: Batch) -> Tensor:
         return self.model(function, batch)

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastbert.device.machine import device_seconds
 from fastbert.errors import require
-from fastbert.model.families import layers_of, parts_of
+from fastbert.model.families import family_of, layers_of
 from fastbert.train.ranks import Ranks
 from fastbert.train.settings import EngineSettings
 from fastbert_kernels.backend import backend_for, from_ampere_on
+from fastbert_kernels.blocks.fused_layer import runs_fused
 from fastbert_kernels.cross_entropy.reference import CHUNK_LOGITS
 
 # Beyond these a larger pass is no faster.
@@ -53,15 +55,14 @@ class Footprint:
     """An estimate of a rank's device memory, from the shapes of a model that has not been flattened."""
 
     def __init__(self, model: Any, settings: EngineSettings, ranks: Ranks, load: Load) -> None:
-        layers = layers_of(model.base_model)
-        parts = parts_of(layers[0])
-        self.layers, self.heads, (self.inner, self.width) = len(layers), parts.heads, parts.intermediate.weight.shape
+        layers, family = layers_of(model.base_model), family_of(model)
+        self.layers, self.block, self.shape = len(layers), family.block, family.layer_shape(model.config)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.layer_parameters = sum(parameter.numel() for parameter in layers[0].parameters())
         self.other_parameters = self.parameters - self.layers * self.layer_parameters
         self.vocabulary = model.get_input_embeddings().num_embeddings
         self.settings, self.ranks, self.load = settings, ranks.count, load
-        self.kernels = backend_for(ranks.device) == "triton"
+        self.kernels = runs_fused(ranks.device)
 
     def gradients(self, plan: Plan) -> float:
         if plan.zero == 3 or not plan.whole_gradients:
@@ -77,18 +78,20 @@ class Footprint:
 
     def one_pass(self, plan: Plan) -> float:
         """At its peak, when backward begins, with every example at its longest."""
-        size, width, inner, length = plan.dtype.itemsize, self.width, self.inner, self.load.most_tokens
+        size, shape, length = plan.dtype.itemsize, self.shape, self.load.most_tokens
         tokens = plan.micro_size * length * (1.125 if plan.graphs else 1)
         if self.kernels:
             recomputing = max(0, self.layers - KEPT_LAYERS) / self.layers if plan.recompute else 0
-            saved = 8 * width + 2 * inner - recomputing * (width + inner)
-            layer = saved * size + self.heads * (length + 127) // 8
+            whole, less = (self.block.saved_bytes(shape, size, length, recompute) for recompute in (False, True))
+            layer = whole - recomputing * (whole - less)
         else:
             # PyTorch's attention is padded, under graphs to a power of two from 128.
             padding = max(2, 128 / length) if plan.graphs else 1
-            layer = ((6 + 5 * padding) * width + 2 * inner) * size + 2 * width
-        stack = self.layers * width * size + layer if self.settings.activation_checkpointing else self.layers * layer
-        backward = (6 * width + 2 * inner) * size
+            layer = self.block.reference_saved_bytes(shape, size, padding)
+        inputs = self.layers * shape.width * size
+        stack = inputs + layer if self.settings.activation_checkpointing else self.layers * layer
+        # One layer's gradients are seven eighths of what it saves.
+        backward = self.block.saved_bytes(shape, size, 0, False) * 7 / 8
         logits = min(tokens * self.load.label_share * self.vocabulary, CHUNK_LOGITS)
         head = logits * (3 * size if self.kernels else size + 12)
         # The tables' gradients: from the lookups, from the decoder in fp32, and their sum.
@@ -116,8 +119,25 @@ def zero_stage(settings: EngineSettings, ranks: Ranks) -> int | None:
     return settings.zero
 
 
-def plan_training(model: Any, settings: EngineSettings, ranks: Ranks, load: Load, graph_tokens: int = 0) -> Plan:
-    """The fewest passes that fit. In a pass of fewer than `graph_tokens`, the device would wait for the host."""
+def layer_traffic_seconds(model: Any, ranks: Ranks, plan: Plan) -> float:
+    """What summing a layer's gradients over the GPUs takes, as measured. Every rank must call it."""
+    if ranks.count == 1 or ranks.device.type != "cuda":
+        return 0.0
+    size = sum(parameter.numel() for parameter in layers_of(model.base_model)[0].parameters())
+    gradient = torch.zeros(size, device=ranks.device)
+    # The first also makes the connections.
+    seconds = min(device_seconds(lambda: (ranks.sum(gradient) for _ in range(4))))
+    # ZeRO's reduce-scatter is half of an all-reduce.
+    return max(ranks.gather(seconds)) / (2 if plan.zero else 1)
+
+
+def plan_training(
+    model: Any, settings: EngineSettings, ranks: Ranks, load: Load, graph_tokens: int = 0, traffic_tokens: int = 0
+) -> Plan:
+    """The fewest passes that fit.
+
+    A layer takes the host as long as `graph_tokens` take the device, and sending its gradients as `traffic_tokens`.
+    """
     on_gpu, ordered = ranks.device.type == "cuda", settings.cuda_graphs is True
     require(on_gpu or not ordered, "--cuda_graphs true needs a GPU")
     too_old = on_gpu and backend_for(ranks.device) == "triton" and not from_ampere_on(ranks.device)
@@ -140,13 +160,15 @@ def plan_training(model: Any, settings: EngineSettings, ranks: Ranks, load: Load
 
     captured = replace(plan, graphs=True)
     possible = on_gpu and stage != 3 and plan.whole_gradients and not settings.activation_checkpointing
-    wanted = settings.cuda_graphs == "auto" and plan.micro_size * load.mean_tokens < graph_tokens
+    # Graphs spare the device its waits for the host. But no gradient is sent until a captured backward has ended.
+    waits = plan.passes * (graph_tokens - plan.micro_size * load.mean_tokens)
+    wanted = settings.cuda_graphs == "auto" and waits > traffic_tokens
     return captured if possible and wanted and footprint.total(captured) <= memory else plan
 
 
 def inference_tokens(model: Any, ranks: Ranks, dtype: torch.dtype) -> int:
     """For a pass with no backward, which holds about two layers' activations. Half the room is left to the heads."""
     footprint = Footprint(model, EngineSettings(), ranks, Load(0, 0))
-    token = 2 * (8 * footprint.width + 2 * footprint.inner) * dtype.itemsize
+    token = 2 * footprint.block.saved_bytes(footprint.shape, dtype.itemsize, 0, False)
     fitting = (usable_memory(ranks) - footprint.parameters * dtype.itemsize) / 2 / token
     return max(1, int(min(MOST_TOKENS[ranks.device.type], fitting)))

@@ -2,9 +2,9 @@
 
 import atexit
 import contextlib
-import ctypes
 import os
-import platform
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastbert.device.machine import default_device
 from fastbert.errors import InputError, first_line, require
 from fastbert.train.stopping import first_launchers
 
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 # How long a rank waits for one that has died on another node. Saving BERT-large must fit in it.
 PATIENCE = timedelta(minutes=10)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_failed = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,6 @@ class Ranks:
         return "nccl" if self.device.type == "cuda" else "gloo"
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands each large block back to the system, and faulting it in again takes a third of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
-
-
 def _refuse_unjoined_copies() -> None:
     """Started straight from srun or mpirun, each copy would train a model of its own."""
     for variable in () if "WORLD_SIZE" in os.environ else ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
@@ -88,29 +82,45 @@ def _refuse_unjoined_copies() -> None:
         require(os.environ.get(variable, "1") == "1", f"{variable} says that this is one of several copies: {advice}")
 
 
+def _leave_group() -> None:
+    """NCCL's goodbye waits for every rank. After a failure the others are in a collective, and would never come."""
+    if not dist.is_initialized():
+        return
+    if (_failed.is_set() or hasattr(sys, "last_value")) and dist.get_backend() == "nccl":
+        dist.group.WORLD.abort()  # type: ignore[union-attr]
+    else:
+        dist.destroy_process_group()
+
+
 def join_ranks() -> Ranks:
     """Under a launcher of several ranks, join their process group. A lone process needs none, and opens no port."""
     launched = "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
     if launched:
         first_launchers()
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
+    if (device := default_device()).type == "cuda":
         index, gpus = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
         require(index < gpus, f"rank {index} of this node has no GPU: there are {gpus}")
         torch.cuda.set_device(device := torch.device("cuda", index if index >= 0 else torch.cuda.current_device()))
-    else:
-        _keep_freed_memory()
     alone = Ranks(0, 1, device, launched)
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             _refuse_unjoined_copies()
             return alone
         dist.init_process_group(alone.backend, timeout=PATIENCE)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        atexit.register(_leave_group)
         if "OMP_NUM_THREADS" not in os.environ:
             neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
             torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     return Ranks(dist.get_rank(), dist.get_world_size(), device, launched or dist.get_world_size() > 1)
+
+
+@contextlib.contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    """For a whole job. If it fails, this process will exit without waiting for the others."""
+    ranks = join_ranks()
+    _failed.set()
+    yield ranks
+    _failed.clear()
 
 
 @contextlib.contextmanager

@@ -119,7 +119,7 @@ class Replicated(OnDeepSpeed):
     """Stage 0: the ranks sum their gradients, each unit's as soon as backward has finished with it."""
 
     def start(self) -> None:
-        self.overlapping = False
+        self.overlapping, self.sent = False, set[int]()
         self.in_flight: deque[tuple[Any, Tensor, Tensor]] = deque()
         if self.plan.whole_gradients:
             self.sums = [self.own_part(buffer) for buffer in self.new_buffers()]
@@ -137,9 +137,11 @@ class Replicated(OnDeepSpeed):
         return comm.all_reduce(gradient, async_op=True)
 
     def begin_step(self) -> None:
+        self.sent = set()
         if self.plan.whole_gradients:
             return super().begin_step()
-        torch._foreach_zero_(self.sums)
+        for total in self.sums:
+            total.zero_()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.overlapping = (last or not self.plan.whole_gradients) and not self.plan.graphs
@@ -151,6 +153,7 @@ class Replicated(OnDeepSpeed):
             self._send(number)
 
     def _send(self, number: int) -> None:
+        self.sent.add(number)
         if self.ranks.count == 1:
             return
         gradient = self.buffers[number].to(self.engine.communication_data_type)
@@ -171,7 +174,7 @@ class Replicated(OnDeepSpeed):
                 total.copy_(received)
 
     def end_step(self, update: Callable[[], None]) -> None:
-        for number in () if self.overlapping else range(len(self.units)):
+        for number in sorted(set(range(len(self.units))) - self.sent):
             self._send(number)
         self._wait(leaving=0)
         super().end_step(update)

@@ -1,8 +1,7 @@
 """Fused operators for BERT over packed tokens. Each runs as Triton kernels or as its PyTorch reference."""
 
-from fastbert_kernels.blocks.layer import EncoderLayer
-from fastbert_kernels.blocks.op import attention_block, feed_forward_block
-from fastbert_kernels.blocks.weights import BlockWeights
+from fastbert_kernels.blocks.bert.op import EncoderLayer, attention_block, feed_forward_block
+from fastbert_kernels.blocks.bert.weights import BlockWeights
 from fastbert_kernels.cross_entropy.op import linear_cross_entropy
 from fastbert_kernels.embedding.op import embed_layer_norm
 from fastbert_kernels.layer_norm.op import add_layer_norm

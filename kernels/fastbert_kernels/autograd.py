@@ -2,19 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Launcher = Callable[..., list[Any]]
-
-_SKIPPED = ("AutogradFunctionality", "ADInplaceOrView", "AutocastCUDA", "AutocastCPU")
-_SKIPPED_KEYS = reduce(or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in _SKIPPED))
-below_autograd = partial(torch._C._ExcludeDispatchKeyGuard, _SKIPPED_KEYS)
-"""Inside it calls skip autograd and autocast, which would look at each one and find nothing to do."""
 
 
 def _register(name: str, launcher: Launcher) -> Any:
@@ -73,22 +66,17 @@ def differentiable(
 
     forward_op.register_autograd(lambda ctx, grads: differentiate(backward_op, ctx, grads[0]), setup_context=save)
 
-    def eager_backward(grad: Tensor, **saved: Any) -> list[Any]:
-        with below_autograd():
-            return backward(grad, **saved)
-
     # Eager calls skip the dispatcher, which costs more host time than a launch does.
     class Eager(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-            with below_autograd():
-                output = forward(*inputs)
+            output = forward(*inputs)
             save(ctx, inputs, output)
             return tuple(output)
 
         @staticmethod
         def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-            return differentiate(eager_backward, ctx, grad)
+            return differentiate(backward, ctx, grad)
 
     def call(*inputs: Any) -> Tensor:
         dense = [value.contiguous() if isinstance(value, Tensor) else value for value in inputs]
@@ -100,3 +88,18 @@ def differentiable(
 
 def backward_follows(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+def inside_functorch() -> bool:
+    """Whether a transform of torch.func is running. They refuse a function that has no `setup_context`."""
+    try:
+        _Probe.apply()
+    except RuntimeError:
+        return True
+    return False

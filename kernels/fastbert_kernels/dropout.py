@@ -5,14 +5,20 @@ and survivors are scaled by the rounded rate. A mask depends on the seed and the
 """
 
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastbert_kernels.backend import ceil_div, launch
+from fastbert_kernels.backend import ceil_div
 from fastbert_kernels.language import tl, triton
+from fastbert_kernels.launch import launch
 
 DRAWS = 1 << 16
+_thread = threading.local()
 
 
 def threshold(rate: float) -> int:
@@ -31,12 +37,32 @@ def kernel_constants(rate: float) -> tuple[int, float]:
     return threshold(rate), keep_scale(rate)
 
 
+def own_generator() -> torch.Generator | None:
+    return None if torch.compiler.is_compiling() else getattr(_thread, "generator", None)
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """In this thread dropout draws from `generator`, and leave torch's global one alone."""
+    before, _thread.generator = own_generator(), generator
+    try:
+        yield
+    finally:
+        _thread.generator = before
+
+
+def random_integers(low: int, high: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    # torch.compile takes no generator, not even None.
+    own: dict[str, Any] = {"generator": generator} if (generator := own_generator()) else {}
+    return torch.randint(low, high, shape, device=device, **own)
+
+
 def draw_seed(device: torch.device, *rates: float) -> Tensor | None:
     """A seed from torch's generator, or None if nothing is dropped.
 
     It stays on the device: drawing it never waits for the GPU, and a CUDA graph draws anew on each replay.
     """
-    return torch.randint(1 << 62, (1,), device=device) if any(map(threshold, rates)) else None
+    return random_integers(0, 1 << 62, (1,), device) if any(map(threshold, rates)) else None
 
 
 @triton.jit
@@ -110,6 +136,6 @@ def reference_dropout(x: Tensor, rate: float, keep: Tensor | None = None) -> Ten
         return x
     if keep is None:
         # Four draws from each random number: the generator is what dropout costs on a CPU.
-        numbers = torch.randint(-(1 << 63), (1 << 63) - 1, (ceil_div(x.numel(), 4),), device=x.device)
+        numbers = random_integers(-(1 << 63), (1 << 63) - 1, (ceil_div(x.numel(), 4),), x.device)
         keep = numbers.view(torch.int16)[: x.numel()].view(x.shape) >= min(threshold(rate), DRAWS - 1) - DRAWS // 2
     return x * keep * keep_scale(rate)

@@ -1,8 +1,9 @@
 """Triton, or where it does not exist (macOS) a stand-in that lets device code be defined, and never run."""
 
+import re
 from typing import Any
 
-__all__ = ["HAS_TRITON", "LOG2_E", "tl", "triton"]
+__all__ = ["HAS_TRITON", "LOG2_E", "release", "tl", "triton"]
 
 
 class _Absent:
@@ -25,3 +26,8 @@ except ModuleNotFoundError:
     HAS_TRITON = False
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def release(package: Any) -> tuple[int, ...]:
+    """Its major and minor version."""
+    return tuple(map(int, re.findall(r"\d+", getattr(package, "__version__", ""))[:2]))

@@ -43,3 +43,45 @@ class Rows(NamedTuple):
 
     indices: Tensor
     sequences: Sequences
+
+
+def sequences_from(cu_seqlens: Tensor, max_seqlen: int | Tensor, rows: Tensor) -> Sequences:
+    """A caller's arguments, checked."""
+    sequences = Sequences(cu_seqlens, int(max_seqlen) if isinstance(max_seqlen, Tensor) else max_seqlen)
+    sequences.check(rows)
+    return sequences
+
+
+class AttentionLayout(NamedTuple):
+    """Which of a layer's rows attend to which. Each sequence of `queries` sees its own sequence of `keys`."""
+
+    queries: Sequences
+    keys: Sequences
+    query_rows: Tensor | None = None
+    """The only rows whose output is wanted, or None for all."""
+    key_rows: Tensor | None = None
+    """The only rows that are attended to, or None for all."""
+
+    @classmethod
+    def of(cls, sequences: Sequences, queries: Rows | None = None, keys: Rows | None = None) -> "AttentionLayout":
+        (query_rows, asking), (key_rows, answering) = queries or (None, sequences), keys or (None, sequences)
+        return cls(asking, answering, query_rows, key_rows)
+
+    def take_queries(self, x: Tensor) -> Tensor:
+        return x if self.query_rows is None else x.index_select(0, self.query_rows)
+
+    def select(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The rows that queries come from, and those that keys and values come from if they are not the same."""
+        if self.query_rows is None and self.key_rows is None:
+            return x, None
+        return self.take_queries(x), x if self.key_rows is None else x.index_select(0, self.key_rows)
+
+    def unselect(self, grad_queries: Tensor, grad_keys: Tensor | None, rows: int) -> Tensor:
+        """The gradient of all rows, from those of the two results of `select`, which it may overwrite."""
+        if grad_keys is None:
+            return grad_queries
+        grad = grad_keys.to(grad_queries.dtype)
+        if self.key_rows is not None:
+            total = grad_queries if self.query_rows is None else grad.new_zeros((rows, grad.shape[1]))
+            grad = total.index_add_(0, self.key_rows, grad)
+        return grad if self.query_rows is None else grad.index_add_(0, self.query_rows, grad_queries)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from fastbert_kernels.backend import ceil_div, launch
+from fastbert_kernels.backend import ceil_div
 from fastbert_kernels.language import tl, triton
+from fastbert_kernels.launch import is_traced, launch
 
 Unfinished = tuple[Tensor, Sequence[Tensor]]
 """The partial sums [parts, programs, width] that a kernel left, and a vector for each of up to three parts."""
@@ -85,7 +85,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
         if total.dtype != torch.float32:
             # A matmul writes its operands' type or fp32, and no other.
             return (total.copy_ if overwrite else total.add_)(torch.mm(left, right))
-        if total.is_cuda and type(total) is not FakeTensor:
+        if total.is_cuda and not is_traced(total):
             return torch.addmm(total, left, right, beta=0 if overwrite else 1, out_dtype=total.dtype, out=total)
         left, right = left.to(total.dtype), right.to(total.dtype)
     return torch.mm(left, right, out=total) if overwrite else total.addmm_(left, right)

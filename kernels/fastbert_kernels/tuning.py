@@ -8,22 +8,16 @@ import json
 import os
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from functools import _lru_cache_wrapper, cache, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch.torch_version import TorchVersion
 
 from fastbert_kernels.backend import choice
-from fastbert_kernels.language import HAS_TRITON, triton
+from fastbert_kernels.language import release, triton
 
 CACHE_FORMAT = 1
-# Estimates: a token's training in one layer of BERT-base on an H100, with its share of the step's other work, and
-# the speed of a multiprocessor's tensor cores beside an H100's, by the makers' figures.
-BASE_TOKEN_SECONDS = 1e-7
-SPEEDS, CONSUMER_SPEED = {80: 0.4, 90: 1.0, 100: 2.0, 103: 2.0}, 0.17
-Plan = TypeVar("Plan")
 
 
 class Card(NamedTuple):
@@ -112,7 +106,7 @@ Offer = tuple[Candidate, Container[int]]
 ANY = range(1000)
 BUT_HOPPER = frozenset(ANY) - {90}
 # Triton 3.9 needs a few more registers for attention's forward than these caps leave.
-CAPS_FIT = not HAS_TRITON or TorchVersion(triton.__version__) < "3.9"
+CAPS_FIT = release(triton) < (3, 9)
 GELU: dict[int, list[Offer]] = {
     # By bytes an element.
     2: [
@@ -133,7 +127,7 @@ ATTENTION_FORWARD: dict[tuple[int, int], list[Offer]] = {
         (Tile(128, 64, 4, 2, 255), (80, 89)),
     ],
     (2, 128): [(Tile(64, 64, 4, 2), (80, 89, 90, 100)), (Tile(64, 32, 4, 2), ANY)],
-    (4, 64): [(Tile(32, 32, 2, 1, 255), ANY)],
+    (4, 64): [(Tile(32, 32, 2, 1, 255), (80, 89, 90)), (Tile(32, 32, 4, 1, 255), ANY)],
     (4, 128): [(Tile(16, 32, 8, 1, 255), ANY)],
 }
 ATTENTION_BACKWARD: dict[tuple[int, int], list[Offer]] = {
@@ -155,6 +149,7 @@ ATTENTION_BACKWARD: dict[tuple[int, int], list[Offer]] = {
 }
 
 _pinned: Mapping[str, str] | None = None
+_substitutes: dict[tuple[Any, ...], str] = {}
 _caches: list[Any] = []
 _remembered: dict[Card, dict[str, Any]] = {}
 
@@ -165,13 +160,6 @@ def card(device: torch.device) -> Card:
         return NO_CARD
     found = torch.cuda.get_device_properties(device)
     return Card(found.name, 0 if torch.version.hip else found.major * 10 + found.minor, found.multi_processor_count)
-
-
-def token_seconds(width: int, inner: int, device: torch.device, dtype: torch.dtype) -> float:
-    """An estimate for one layer. In BERT-base three fifths go on matmuls, and the rest grows only with the width."""
-    found, matmuls = card(device), width * (2 * width + inner) / (6 * 768**2)
-    speed = SPEEDS.get(found.capability, CONSUMER_SPEED) * found.multiprocessors / 132
-    return BASE_TOKEN_SECONDS * (0.6 * matmuls + 0.4 * width / 768) / speed * (8 if dtype.itemsize == 4 else 1)
 
 
 def matmul_order() -> str:
@@ -197,7 +185,7 @@ def offered(problem: Problem, device: torch.device) -> dict[str, Any]:
     return {str(candidate): candidate for candidate, cards in table if capability in cards}
 
 
-def per_choice(function: Callable[..., Plan]) -> "_lru_cache_wrapper[Plan]":
+def per_choice(function: Callable[..., Any]) -> Any:
     """Caches what follows from the choices until they change. Launchers work out their grids and options so."""
     cached = lru_cache(maxsize=256)(function)
     _caches.append(cached)
@@ -217,17 +205,25 @@ def chosen(op: str, dtype: torch.dtype, shape: tuple[int, ...], work: Any, devic
 
 @per_choice
 def _chosen(problem: Problem, device: torch.device, order: str) -> Any:
+    return offered(problem, device)[name_in_force(problem, device)]
+
+
+def name_in_force(problem: Problem, device: torch.device) -> str:
     candidates = offered(problem, device)
-    name = unpinned_choice(problem, device) if _pinned is None else _pinned.get(problem.op)
-    return candidates[name if name in candidates else next(iter(candidates))]
+    name = unpinned_choice(problem, device) if _pinned is None else _pinned.get(problem.op, "")
+    name = name if name in candidates else next(iter(candidates))
+    other = _substitutes.get((card(device), *problem[:3], name))
+    return other if other in candidates else name
+
+
+def substitute(problem: Problem, device: torch.device, failed: str, passed: str) -> None:
+    """From now on in this process, whether `failed` is pinned, measured or the default."""
+    _substitutes[card(device), *problem[:3], failed] = passed
+    _choices_changed()
 
 
 def unpinned_choice(problem: Problem, device: torch.device) -> str:
     return measured(problem, device) or next(iter(offered(problem, device)))
-
-
-def pinned_now() -> list[tuple[str, str]]:
-    return sorted((_pinned or {}).items())
 
 
 @contextmanager

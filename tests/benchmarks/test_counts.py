@@ -7,7 +7,6 @@ from benchmarks import commands, memory
 from benchmarks.batches import shape_of
 from benchmarks.parts import Process
 from benchmarks.workloads import Workload
-from fastbert_kernels.autograd import below_autograd
 from tests.null_gpu.kernels import double_kernel, scale
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("nullgpu")]
@@ -41,7 +40,7 @@ def test_each_operand_counts_once_for_a_read_and_once_for_a_write(work, operands
 
 def test_a_matmul_that_skips_autograd_counts_its_arithmetic():
     x, launches = torch.ones(4, 4, device="cuda"), []
-    with memory.Launches(launches.append), below_autograd():
+    with memory.Launches(launches.append), torch.inference_mode():
         torch.nn.functional.linear(x, x)
     assert [launch.flops for launch in launches] == [2 * 4**3]
 

@@ -12,13 +12,13 @@ from transformers import BertConfig
 
 from fastbert.cli import main
 from fastbert.device import tune
-from fastbert.device.checks import Sizes
-from fastbert_kernels import tuning
+from fastbert.device.work import Work
+from fastbert_kernels import EncoderLayer, tuning
 from fastbert_kernels.backend import choice
 from fastbert_kernels.linear import launch
-from fastbert_kernels.varlen_attention import launch as attention_launch
 from tests import DEVICE
-from tests.device.test_checks import CONFIG, new_start, random_state  # noqa: F401
+from tests.device.test_checks import random_state
+from tests.kernels.compare import bounds, randn
 
 # Four that every card is offered. The later, the faster.
 TABLE = [
@@ -29,10 +29,11 @@ TABLE = [
 ]
 NAMES = [str(candidate) for candidate in TABLE]
 TOKENS, LONG_RUN = 200, 10**12
+CONFIG = BertConfig(hidden_size=16, num_attention_heads=1, intermediate_size=32, vocab_size=50)
 
 
 @pytest.fixture
-def timed(new_start, monkeypatch):  # noqa: F811
+def timed(new_start, monkeypatch):
     """The names that each measurement was asked for. Attention is left out, being slow to interpret."""
     asked = []
 
@@ -42,18 +43,18 @@ def timed(new_start, monkeypatch):  # noqa: F811
 
     monkeypatch.setitem(tuning.GELU, 2, [(candidate, tuning.ANY) for candidate in TABLE])
     monkeypatch.setenv("FASTBERT_ATTENTION", "flash")
-    monkeypatch.setattr(tune, "device_seconds", planted)
-    monkeypatch.setattr(tune.Tuner, "_measure_graph_tokens", lambda self: None)
+    monkeypatch.setattr(tune, "median_seconds", planted)
+    monkeypatch.setattr(tune, "_measure_graph_tokens", lambda work: 1)
     return asked
 
 
 @pytest.fixture
-def restart(new_start):  # noqa: F811
+def restart(new_start):
     return new_start
 
 
 def start(passes=LONG_RUN, tokens=TOKENS):
-    return tune.choices_for_run(CONFIG, DEVICE, torch.bfloat16, tokens, 20, passes)
+    return tune.choices_for_run(Work.of(CONFIG, DEVICE, torch.bfloat16, tokens=tokens, longest=20), passes)
 
 
 def both(name):
@@ -79,7 +80,7 @@ def wrong_tile(out, count):
 
 
 def wrong_at_full_size(out, count):
-    if count == TOKENS:
+    if count >= TOKENS:
         out[-1] = 0
 
 
@@ -88,23 +89,23 @@ def does_not_compile(out, count):
 
 
 def raises_at_full_size(out, count):
-    assert count != TOKENS
+    assert count < TOKENS
 
 
 @pytest.mark.parametrize("fault", [wrong_tile, wrong_at_full_size, does_not_compile, raises_at_full_size])
 def test_a_faster_candidate_that_is_wrong_loses(timed, monkeypatch, fault):
     matmul = launch._matmul
 
-    def faulty(kernel, plan, vector, left, weight, wide, slope):
-        matmul(kernel, plan, vector, left, weight, wide, slope)
-        if plan.fused == TABLE[3]:
+    def faulty(kernel, tiling, vector, left, weight, wide, slope):
+        matmul(kernel, tiling, vector, left, weight, wide, slope)
+        if tiling.fused == TABLE[3]:
             fault(wide[0], len(left))
 
     monkeypatch.setattr(launch, "_matmul", faulty)
     assert start() == both(NAMES[2]) and timed == [NAMES[:3], NAMES[:3]]
 
 
-def test_a_short_run_and_an_order_measure_nothing(timed, monkeypatch):
+def test_a_short_run_and_a_forced_backend_measure_nothing(timed, monkeypatch):
     assert start(passes=1000) == both(NAMES[0])
     monkeypatch.setattr("fastbert.device.checks.choice", choice)
     assert start() == both(NAMES[0])
@@ -126,7 +127,7 @@ def test_the_matmul_order_beats_the_cache_and_a_pin(timed, monkeypatch):
 @pytest.fixture
 def quick(timed, monkeypatch):
     """Runs no kernel, for tests of the cache alone."""
-    monkeypatch.setattr(tune.Tuner, "_time", lambda self, problem: tune.device_seconds(dict.fromkeys(NAMES)))
+    monkeypatch.setattr(tune, "_time_candidates", lambda work, problem: tune.median_seconds(dict.fromkeys(NAMES)))
     return timed
 
 
@@ -179,9 +180,9 @@ def test_another_card_or_version_has_another_file(monkeypatch):
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="CUDA does not survive a fork")
 def test_of_eight_ranks_one_measures_and_all_agree(quick, monkeypatch):
-    context, measure = multiprocessing.get_context("fork"), tune.Tuner._time
+    context, measure = multiprocessing.get_context("fork"), tune._time_candidates
     barrier, answers = context.Barrier(8), context.Queue()
-    monkeypatch.setattr(tune.Tuner, "_time", lambda *arguments: time.sleep(0.1) or measure(*arguments))
+    monkeypatch.setattr(tune, "_time_candidates", lambda *arguments: time.sleep(0.1) or measure(*arguments))
 
     def rank():
         barrier.wait()
@@ -200,22 +201,21 @@ def test_of_eight_ranks_one_measures_and_all_agree(quick, monkeypatch):
 def test_graph_tokens_by_the_size_of_the_card_and_the_model(restart, monkeypatch):
     cuda, base = torch.device("cuda"), BertConfig()
     monkeypatch.setattr(tuning, "card", lambda _: tuning.Card("H100", 90, 132))
-    assert tune.graph_tokens(base, cuda, torch.bfloat16) == 20_000
-    assert tune.graph_tokens(CONFIG, cuda, torch.bfloat16) > 100_000
-    assert tune.graph_tokens(base, torch.device("cpu"), torch.float32) == 0
+    assert tune.graph_tokens(Work.of(base, cuda, torch.bfloat16)) == 6000
+    assert tune.graph_tokens(Work.of(CONFIG, cuda, torch.bfloat16)) > 30_000
+    assert tune.graph_tokens(Work.of(base, torch.device("cpu"), torch.float32)) == 0
     monkeypatch.setattr(tuning, "card", lambda _: tuning.Card("RTX 4090", 89, 128))
-    assert 2000 < tune.graph_tokens(base, cuda, torch.bfloat16) < 5000
+    assert 600 < tune.graph_tokens(Work.of(base, cuda, torch.bfloat16)) < 1500
 
 
-def test_what_is_tuned_is_what_attention_looks_up(monkeypatch):
+def test_what_is_tuned_is_what_a_layer_looks_up(monkeypatch):
     asked = []
-    monkeypatch.setattr(attention_launch, "launch", lambda *_, **__: None)
+    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
     monkeypatch.setattr(tuning, "measured", lambda problem, device: asked.append(problem))
     tuning._choices_changed()
-    tuner = tune.Tuner(Sizes.of(CONFIG), DEVICE, torch.bfloat16, 1000, 200)
-    trial = tuner._attention()
-    trial.backward(*trial.forward())
-    assert asked == tuner.problems[2:]
+    work = Work.of(CONFIG, DEVICE, torch.bfloat16, tokens=20, sequences=2, longest=10)
+    EncoderLayer(16, 1, 32).to(DEVICE, torch.bfloat16)(randn(20, 16).bfloat16(), bounds([10, 10]), 10).sum().backward()
+    assert set(asked) == set(work.problems())
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="needs no GPU")
@@ -228,19 +228,17 @@ def test_the_command_with_no_gpu(capsys):
 @pytest.mark.gpu
 def test_the_command(restart, monkeypatch, tmp_path, capsys):
     for table in (tuning.ATTENTION_FORWARD, tuning.ATTENTION_BACKWARD):
-        monkeypatch.setitem(table, (2, 64), [entry for entry in table[2, 64] if entry[1] == tuning.ANY])
+        monkeypatch.setitem(table, (2, 64), [entry for entry in table[2, 64] if 80 in entry[1] and 90 in entry[1]][:1])
     monkeypatch.setitem(tuning.GELU, 2, tuning.GELU[2][:3:2])
-    for name, value in {"ROUNDS": 1, "REPEATS": 1, "FILLING_TOKENS": 1}.items():
+    for name, value in {"ROUNDS": 1, "FILLING_TOKENS": 1}.items():
         monkeypatch.setattr(tune, name, value)
-    # The null GPU cannot run it.
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
     CONFIG.save_pretrained(tmp_path)
     command = ["tune", "--model", str(tmp_path), "--seq_len", "16", "--batch_size", "2"]
     main(command)
     first = capsys.readouterr().out
     assert first.count("  * ") == 4 and "failed" not in first and "1.00x" in first
     restart()
-    monkeypatch.setattr(tune, "device_seconds", lambda works: pytest.fail("measured again"))
+    monkeypatch.setattr(tune, "median_seconds", lambda works: pytest.fail("measured again"))
     main(command)
     second = capsys.readouterr().out
     assert second.count("from the cache") == 4 and second.splitlines()[-2:] == first.splitlines()[-2:]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from fastbert.errors import InputError
 from fastbert.model import heads, loading
 from fastbert.model.batch import Batch
-from fastbert.model.encoder import encode
+from fastbert.model.bert import encode
 from fastbert.model.families import FAMILIES
 from tests import DEVICE
 from tests.hf.models import stock_model

@@ -70,6 +70,17 @@ def test_logits_that_would_be_of_another_pass_are_refused(change):
         output.logits.argmax(-1)
 
 
+@pytest.mark.parametrize("edit", [lambda weight: weight.data.add_(0.01), lambda weight: weight.detach().neg_()])
+def test_a_change_to_any_one_weight_is_noticed(edit):
+    fused, inputs = pair(NAME, num_hidden_layers=1)[1], batch(NAME)
+    fused.bert.embeddings.requires_grad_(False)
+    for weight in fused.parameters():
+        output = fused(**inputs)
+        edit(weight)
+        with pytest.raises(RuntimeError, match="have changed since"):
+            output.logits.argmax(-1)
+
+
 def test_the_stand_in_among_the_items_names_the_remedy():
     _, logits = pair(NAME)[1](**batch(NAME)).values()
     for use in (lambda: logits.shape, lambda: logits[0], lambda: F.softmax(logits, -1), lambda: torch.exp(logits)):

@@ -165,3 +165,39 @@ def test_an_attention_function_of_ones_own(monkeypatch):
     functions = transformers.AttentionInterface._global_mapping
     monkeypatch.setitem(functions, "values", lambda module, q, k, v, *_, **__: (v.transpose(1, 2), None))
     assert_falls_back(pair(attn_implementation="values"), batch(), "attention function")
+
+
+EDITS = {
+    "scale of its own": lambda layer: setattr(layer.attention.self, "scaling", 1 / 64),
+    "causal": lambda layer: setattr(layer.attention.self, "is_causal", True),
+    "a function of its own": lambda layer: (
+        delattr(layer.intermediate, "intermediate_act_fn"),
+        setattr(layer.intermediate, "intermediate_act_fn", torch.relu),
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", EDITS)
+def test_edited_attributes(reason, backend):
+    models = pair()
+    for model in models:
+        EDITS[reason](model.bert.encoder.layer[0])
+    assert_falls_back(models, without(batch(), "attention_mask"), reason)
+
+
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "DistilBertForMaskedLM"])
+def test_pruned_heads_keep_the_fast_path(name, backend, monkeypatch):
+    monkeypatch.setattr("fastbert.hf.padded.ROWS_WORTH_SKIPPING", 0)
+    models, kept = pair(name), torch.arange(16, device=DEVICE)
+    for model in models:
+        for path, module in list(model.named_modules()):
+            if path.endswith(("query", "key", "value", "q_lin", "k_lin", "v_lin", "attention.output.dense", "out_lin")):
+                pruned = transformers.pytorch_utils.prune_linear_layer(module, kept, dim=int("out" in path))
+                model.set_submodule(path, pruned)
+    assert_same(*models, batch(name, "mixed"))
+
+
+def test_a_torch_that_keeps_hooks_elsewhere(monkeypatch):
+    monkeypatch.setattr(internals, "HOOKS", ("_hooks_of_a_later_release",))
+    monkeypatch.setattr("fastbert.hf.dropin.can_read_modules", internals.can_read_modules.__wrapped__)
+    assert_falls_back(pair(), batch(), "cannot see hooks")

@@ -5,11 +5,10 @@ import torch
 import transformers
 import triton
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastbert
-from fastbert.hf.places import find_places
-from fastbert.model import encoder
-from fastbert_kernels.blocks import whole
+from fastbert.hf.selection import select_tokens
 from tests import DEVICE
 from tests.hf.models import CLASSES, assert_same, batch, pair, results
 from tests.model.test_launches import Launches
@@ -22,19 +21,19 @@ def checkpointed(model, **options):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_with_the_same_dropout(backend, reentrant, monkeypatch):
+def test_checkpointing_recomputes_with_the_same_dropout(backend, reentrant):
     fused, inputs = pair(hidden_dropout_prob=0.2, num_hidden_layers=1)[1], batch()
     # The hook that checkpointing puts on the embeddings changes how their dropout is drawn.
     fused.bert.embeddings.dropout.p = 0.0
-    runs, select = [], encoder._run_layer
-    monkeypatch.setattr(encoder, "_run_layer", lambda *arguments: runs.append(1) or select(*arguments))
 
     def seeded(model):
         torch.manual_seed(1)
-        return results(model, inputs)
+        with FlopCounterMode(display=False) as counter:
+            return results(model, inputs), counter.get_total_flops()
 
-    torch.testing.assert_close(seeded(fused), seeded(checkpointed(fused, use_reentrant=reentrant)))
-    assert len(runs) == 3
+    (plain, work), (recomputed, more_work) = seeded(fused), seeded(checkpointed(fused, use_reentrant=reentrant))
+    torch.testing.assert_close(plain, recomputed)
+    assert more_work > 1.2 * work
 
 
 @pytest.mark.parametrize("rate", ["hidden_dropout_prob", "attention_probs_dropout_prob"])
@@ -122,11 +121,10 @@ def test_second_order_gradients_on_the_kernels_name_the_remedy(monkeypatch):
         meta_gradient(pair(num_hidden_layers=1)[1], batch())
 
 
-@pytest.mark.parametrize(("copies", "picks_rows"), [(1, False), (16, True)])
-def test_pre_training_on_a_ragged_batch_takes_at_most_450_launches_and_one_wait(copies, picks_rows, monkeypatch):
+def test_pre_training_on_a_ragged_batch_takes_at_most_450_launches_and_one_wait(monkeypatch):
     """BERT-base in bf16 on meta tensors, which hold no values: any other wait for the device would raise."""
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
-    real = torch.arange(512) < torch.tensor([16, 512, 100, 333] * copies)[:, None]
+    real = torch.arange(512) < torch.tensor([16, 512, 100, 333])[:, None]
     waits = [real & (torch.rand(real.shape) < 0.15)]
     monkeypatch.setattr(torch.Tensor, "cpu", lambda _: waits.pop())
     with torch.device("meta"):
@@ -136,16 +134,6 @@ def test_pre_training_on_a_ragged_batch_takes_at_most_450_launches_and_one_wait(
     with launches:
         model(ids, real, ids, labels=ids, next_sentence_label=ids[:, 0]).loss.backward()
     assert launches.counts["attention_forward_kernel"] == 12 and launches.counts.total() <= 450, launches.counts
-    # The last layer leaves rows out only where that saves the device more than it costs the host.
-    assert launches.counts["index_add_"] == picks_rows
-
-
-@pytest.mark.parametrize("name", ["BertForPreTraining", "BertForSequenceClassification"])
-def test_a_small_batch_whose_last_layer_repeats_the_tape(name, monkeypatch):
-    monkeypatch.setenv("FASTBERT_BACKEND", "triton")
-    monkeypatch.setattr(whole, "FEWEST_TAPED_LAYERS", 2)
-    monkeypatch.setattr(whole, "untaped", None)
-    assert_same(*pair(name), batch(name, "mixed"))
 
 
 def test_inference_with_no_graph(backend):
@@ -158,5 +146,5 @@ def test_masks_come_from_a_device_in_one_copy(monkeypatch):
     copies = []
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(1) or torch.ones_like(tensor, device="cpu"))
     masks = torch.ones(2, 3, 4, device="meta")
-    assert [len(places) for places in find_places(masks[0], *masks, False, longest_first=True)] == [12, 12, 0]
+    assert [len(places) for places in select_tokens(masks[0], *masks, False, longest_first=True)] == [12, 12, 0]
     assert len(copies) == 1

@@ -3,6 +3,12 @@
 import torch
 
 from fastbert_kernels import dropout
+from fastbert_kernels.blocks.bert import reference
+from fastbert_kernels.blocks.bert.block import BERT
+from fastbert_kernels.blocks.block import Call, Settings
+from fastbert_kernels.blocks.fused_layer import draw_seeds
+from fastbert_kernels.blocks.reference_layer import ops_with_kernel_masks
+from fastbert_kernels.sequences import AttentionLayout
 from tests import DEVICE
 
 SEED = 7
@@ -28,6 +34,20 @@ def mask(rate, rows, width, heads=None):
     if heads is None:
         return dropout.kernel_mask(seed, rate, range(rows), width)
     return torch.stack([dropout.kernel_mask(seed, rate, range(rows), width, head) for head in range(heads)])
+
+
+def _as_the_kernel_drops():
+    return ops_with_kernel_masks(draw_seeds(BERT._replace(sublayers=[None]), 1, DEVICE)[0][0])
+
+
+def reference_attention_block(x, weights, sequences, heads, context=None, attention_dropout_p=0.0, dropout_p=0.0):
+    tokens, keys = context or (None, sequences)
+    call = Call(Settings(dropout_p, 1e-12, x.shape[1] // heads, attention_dropout_p), AttentionLayout(sequences, keys))
+    return reference.attention(x, tokens, weights, call, _as_the_kernel_drops())
+
+
+def reference_feed_forward_block(x, weights, dropout_p=0.0):
+    return reference.feed_forward(x, None, weights, Call(Settings(dropout_p, 1e-12), None), _as_the_kernel_drops())
 
 
 def run(function, inputs, dtype, wide=False, grad_scale=1.0):

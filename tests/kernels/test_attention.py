@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fastbert_kernels import Sequences, attention, cross_attention, dropout, sequences, tuning
+from fastbert_kernels.sequences import AttentionLayout
 from fastbert_kernels.varlen_attention import reference
 from fastbert_kernels.varlen_attention.launch import Attention
 from tests import DEVICE
@@ -28,7 +29,7 @@ class WithBias(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, q, kv, bias, queries, keys):
-        ctx.launches = Attention((q + bias[0])[:, None], kv + bias[1:], queries, keys, 0.1)
+        ctx.launches = Attention((q + bias[0])[:, None], kv + bias[1:], AttentionLayout(queries, keys), 0.1)
         ctx.results = ctx.launches.forward(dropout.draw_seed(DEVICE, 0.1), True)
         return ctx.results[0].clone()
 
@@ -68,7 +69,7 @@ def test_every_candidate(dtype, dim, forward, backward, monkeypatch):
 
 def test_inference_writes_the_output_alone():
     qkv, layout = randn(20, 3, 2, 16), Sequences(bounds([20]), 20)
-    out, *saved = Attention(qkv.flatten(1), None, layout, layout, 0.0, heads=2).forward(None, False)
+    out, *saved = Attention(qkv.flatten(1), None, AttentionLayout.of(layout), 0.0, heads=2).forward(None, False)
     assert saved == [None, None] and torch.equal(out, attention(qkv.requires_grad_(), *layout).flatten(1))
 
 

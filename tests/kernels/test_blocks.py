@@ -2,9 +2,16 @@ import pytest
 import torch
 
 from fastbert_kernels import BlockWeights, Sequences, attention_block, feed_forward_block
-from fastbert_kernels.blocks import reference
 from tests import DEVICE
-from tests.kernels.compare import assert_as_exact_as_pytorch, bounds, mask, randn, run
+from tests.kernels.compare import (
+    FP32_ROUNDINGS,
+    assert_as_exact_as_pytorch,
+    bounds,
+    randn,
+    reference_attention_block,
+    reference_feed_forward_block,
+    run,
+)
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -16,31 +23,40 @@ def block_weights(width, wide, inner):
 @pytest.mark.parametrize("matmul", ["cublas", "triton"])
 def test_feed_forward(dtype, matmul, monkeypatch):
     monkeypatch.setenv("FASTBERT_MATMUL", matmul)
-    keep = mask(0.1, 135, 72)
     assert_as_exact_as_pytorch(
         lambda x, *w: feed_forward_block(x, BlockWeights(*w), dropout_p=0.1),
-        lambda x, *w: reference.feed_forward_block(x, BlockWeights(*w), dropout_p=0.1, keep=keep),
+        lambda x, *w: reference_feed_forward_block(x, BlockWeights(*w), dropout_p=0.1),
         [randn(135, 72), *block_weights(72, 150, 150)],
         dtype,
     )
 
 
-@pytest.mark.parametrize("rows", [None, [3, 1, 40]], ids=["all rows", "some rows"])
-def test_attention(dtype, rows):
+def check_attention(dtype, rows, kernel=attention_block):
     keys = Sequences(bounds([40, 7, 131]), 131)
     queries, count = (keys, 180) if rows is None else (Sequences(bounds(rows), 40), 45)
-    masks = {"keep": mask(0.2, count, 48), "attention_keep": mask(0.1, count, 131, 2)}
 
-    def call(block, **options):
+    def call(block):
         def function(x, *rest):
             context = None if rows is None else (rest[6], keys)
-            rates = {"attention_dropout_p": 0.1, "dropout_p": 0.2}
-            return block(x, BlockWeights(*rest[:6]), queries, 2, context=context, **rates, **options)
+            return block(
+                x, BlockWeights(*rest[:6]), queries, 2, context=context, attention_dropout_p=0.1, dropout_p=0.2
+            )
 
         return function
 
     inputs = [randn(count, 48), *block_weights(48, 144, 48), *([] if rows is None else [randn(180, 48)])]
-    assert_as_exact_as_pytorch(call(attention_block), call(reference.attention_block, **masks), inputs, dtype)
+    roundings = 0 if rows is None else FP32_ROUNDINGS
+    assert_as_exact_as_pytorch(call(kernel), call(reference_attention_block), inputs, dtype, roundings=roundings)
+
+
+@pytest.mark.parametrize("rows", [None, [3, 1, 40]], ids=["all rows", "some rows"])
+def test_attention(dtype, rows):
+    check_attention(dtype, rows)
+
+
+def test_the_bound_for_some_rows_fails_a_fault_of_two_millionths():
+    with pytest.raises(AssertionError):
+        check_attention(torch.float32, [3, 1, 40], lambda *x, **options: attention_block(*x, **options) * (1 + 2e-6))
 
 
 def test_autocast_keeps_the_residual_stream_and_the_gradients_in_fp32():
@@ -55,6 +71,6 @@ def test_autocast_keeps_the_residual_stream_and_the_gradients_in_fp32():
         return function
 
     ours = layer(attention_block, feed_forward_block)
-    theirs = layer(reference.attention_block, reference.feed_forward_block)
+    theirs = layer(reference_attention_block, reference_feed_forward_block)
     assert run(ours, inputs, torch.float32)[0].dtype == torch.float32
     assert_as_exact_as_pytorch(ours, theirs, inputs, torch.float32)

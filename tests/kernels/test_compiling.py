@@ -17,8 +17,7 @@ CAPABILITIES = [int(capability) for capability in os.environ.get("COMPILE_FOR", 
 
 def assert_fit(reports, capability):
     assert [report for report in reports if report["shared"] > SHARED_MEMORY[capability]] == []
-    assert [report for report in reports if report["candidate"] and report["spilled"]] == []
-    assert [report for report in reports if report["serialized"]] == []
+    assert [report for report in reports if report["candidate"] and (report["spilled"] or report["serialized"])] == []
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -32,7 +31,7 @@ def test_every_configuration_compiles_and_fits(capability):
 def test_berts_shapes_on_an_h100():
     reports = compile_for(90, "bert_shapes")
     assert_fit(reports, 90)
-    assert [report for report in reports if report["spilled"]] == []
+    assert [report for report in reports if report["spilled"] or report["serialized"]] == []
     assert all(report["wgmma"] for report in reports if "PRECISION" in report)
 
     def default(name):

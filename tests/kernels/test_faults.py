@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fastbert_kernels as ops
@@ -171,41 +172,6 @@ def test_a_launch_goes_to_the_device_of_its_tensors():
     assert torch.cuda.current_device() == 0
 
 
-@triton.jit
-def _scale(X, Out, count, FACTOR: tl.constexpr):
-    at = tl.arange(0, 32)
-    tl.store(Out + at, tl.load(X + at, mask=at < count) * FACTOR, mask=at < count)
-
-
-@pytest.mark.gpu
-def test_a_kept_kernel_is_the_one_that_triton_would_pick(monkeypatch):
-    x, cases = randn(40), []
-    for source in (x, x[1:], x.half()):
-        cases += [((source, source.clone(), count), {"FACTOR": 2}) for count in (1, 16, 17)]
-    cases += [(cases[0][0], {"FACTOR": 3}), (cases[0][0], {"FACTOR": 2, "num_warps": 2})]
-    tritons = [_scale[(1,)](*arguments, enable_fp_fusion=True, **options) for arguments, options in cases]
-    for arguments, options in cases:
-        backend.launch(_scale, (1,), *arguments, **options)
-    monkeypatch.setattr(_scale, "pre_run_hooks", [lambda *_, **__: pytest.fail("it went through Triton's `run`")])
-    ours = [backend.launch(_scale, (1,), *arguments, **options)[0] for arguments, options in cases]
-    assert ours == [compiled.run for compiled in tritons] and len(set(ours)) == len(cases)
-
-
-def test_arguments_that_triton_tells_apart_never_share_a_kept_kernel():
-    from triton._C.libtriton import native_specialize_impl
-    from triton.backends.nvidia.compiler import CUDABackend
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    x = torch.empty(64, 64)
-    numbers = [sign * ((1 << bits) + step) for bits in range(63) for step in (-16, -1, 0, 1, 16) for sign in (1, -1)]
-    tensors = [whole.flatten()[start:] for whole in (x, x.half(), x.int()) for start in range(9)]
-    descriptors = [TensorDescriptor.from_tensor(y, [size, 16]) for y in (x, x.half()) for size in (16, 32)]
-    kinds = {}
-    for argument in [*numbers, *tensors, *descriptors, torch.nn.Parameter(x), None, True, False, 0.0, 1.0, 16.0]:
-        tritons = native_specialize_impl(CUDABackend, argument, False, True, True)
-        assert kinds.setdefault(*backend.specialization([argument]), tritons) == tritons, argument
-
-
 @every_op
 def test_a_second_order_gradient_is_refused_with_its_remedy(name):
     out, leaves = forward(name, OPS[name][1]())
@@ -233,12 +199,12 @@ def test_no_silent_fallback(monkeypatch):
 @every_op
 def test_opcheck(name, monkeypatch):
     """The op's arguments are caught on their way in, by making it take the path that torch.compile takes."""
-    operator, calls = getattr(torch.ops.fastbert, name).default, []
+    operator, calls = getattr(torch.ops.fastbert, "sublayer" if name.endswith("block") else name).default, []
 
     class Catch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is operator:
-                calls.append([x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in args])
+                calls.append(tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args))
             return function(*args, **kwargs or {})
 
     with mock.patch("torch.compiler.is_compiling", lambda: True), Catch():

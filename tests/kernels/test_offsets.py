@@ -5,8 +5,9 @@ import torch
 from triton.runtime import interpreter
 
 from fastbert_kernels import Sequences, add_layer_norm, attention
-from fastbert_kernels.backend import launch
+from fastbert_kernels.launch import launch
 from fastbert_kernels.linear import kernels
+from fastbert_kernels.sequences import AttentionLayout
 from fastbert_kernels.varlen_attention.launch import Attention
 from tests import DEVICE
 from tests.kernels.compare import bounds, randn, run
@@ -42,7 +43,7 @@ def test_attention():
     grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
     whole = ending_in(qkv)
     last = Sequences(bounds([140]) + len(whole) - 140, 140)
-    launches = Attention(whole, None, last, last, 0.0)
+    launches = Attention(whole, None, AttentionLayout.of(last), 0.0)
     far_out, *saved = launches.forward(None, True)
     far_grad = torch.empty_like(far_out)
     far_grad[-140:] = grad

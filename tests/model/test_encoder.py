@@ -19,7 +19,7 @@ def mean_loss(model, batch):
 
 
 def gradients(model, loss):
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(*(x for x in model.named_parameters() if x[1].requires_grad), strict=True)
     return {"loss": loss.detach(), **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))}
 
 
@@ -70,6 +70,46 @@ def test_a_flattened_model_matches_transformers(backend, way):
     ours = {slot.name: slot.view(grad) for unit, grad in zip(flat.units, buffers, strict=True) for slot in unit.slots}
     assert len(list(flat.parameters())) == 3 and all(slot.start % 8 == 0 for unit in flat.units for slot in unit.slots)
     assert_same_gradients(ours | {"loss": loss}, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_loss_that_encodes_twice_adds_its_gradients(backend, checkpointing):
+    def twice(model):
+        return sum(mean_loss(model, RandomSource(longest=9).batch(range(number, 3))) for number in range(2))
+
+    model, written = small_model().to(DEVICE), []
+    theirs = gradients(model, twice(model))
+    model.bert.gradient_checkpointing, flat = checkpointing, FlatModel(model, ranks=1)
+    buffers = [torch.full_like(unit.flat, torch.nan) for unit in flat.units]
+    for unit, buffer in zip(flat.units, buffers, strict=True):
+        unit.write_gradients_to(buffer, False, lambda buffer=buffer: written.append(buffer.clone()))
+    for _ in range(2):
+        written.clear()
+        (loss := flat(twice)).backward()
+    # Each is announced once, and only when it is whole.
+    units = zip(flat.units, written[::-1], strict=True)
+    ours = {slot.name: slot.view(grad) for unit, grad in units for slot in unit.slots}
+    assert_same_gradients(ours | {"loss": loss}, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("way", ["frozen", "tied", "misaligned", "unlike sizes"])
+def test_layers_that_differ_follow_the_reference_under_autocast(way, monkeypatch):
+    model, found = small_model(num_attention_heads=1).to(DEVICE), []
+    first, batch = model.bert.encoder.layer[0], RandomSource(longest=6).batch(range(2))
+    if way == "frozen":
+        first.attention.self.key.requires_grad_(False), first.output.dense.weight.requires_grad_(False)
+    elif way == "tied":
+        first.attention.self.value.weight = first.attention.self.query.weight
+    elif way == "misaligned":
+        first.output.dense.bias.data = torch.randn(33, device=DEVICE)[1:]
+    else:
+        first.intermediate.dense, first.output.dense = (torch.nn.Linear(*x, device=DEVICE) for x in [(32, 8), (8, 32)])
+    for name in ("triton", "torch"):
+        monkeypatch.setenv("FASTBERT_BACKEND", name)
+        with torch.autocast(DEVICE.type, torch.float16):
+            loss = mean_loss(model, batch)
+        found.append(gradients(model, loss * 256))
+    assert_same_gradients(*found, 2e-2)
 
 
 @pytest.mark.gpu

@@ -18,10 +18,10 @@ REPLACED = re.compile(r"(?:__cuda|cuda|cu|cublas|nccl)[A-Z]\w*")
 HARMLESS = re.compile(
     r"""
       __cuda(Register|Unregister|GetKernel|InitModule).*
-    | cuda(StreamDestroy|Graph(Exec)?Destroy|FuncSetAttribute|Profiler.*|UserObject.*|GraphRetainUserObject)
+    | cuda(StreamDestroy|GraphDestroy|FuncSetAttribute|Profiler.*|UserObject.*|GraphRetainUserObject)
     | cu(Init|CtxSetCurrent|Ctx[GS]etLimit|DevicePrimaryCtxRetain|FuncSet.*|ModuleUnload|Logs.*)
     | cublas(Lt.*|Destroy_v2|[GS]et(MathMode|PointerMode_v2|Workspace_v2|SmCountTarget))
-    | nccl(Group(Start|End)|Comm(Abort|Destroy|Finalize|Register|Deregister))
+    | nccl(Group(Start|End)|Comm(Abort|Destroy|Register|Deregister))
     """,
     re.VERBOSE,
 )

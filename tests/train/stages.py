@@ -163,8 +163,8 @@ def check_gradients_are_scattered_once_a_step_during_backward(zero):
     engine, before_the_embeddings = new_engine(1, 4 * ranks, zero=zero), []
     units = engine.model.units
     with collectives() as calls:
-        rest = units[0].sink
-        units[0].sink = rest._replace(on_written=lambda: before_the_embeddings.append(len(calls)) or rest.on_written())
+        send = units[0].sink.on_written
+        units[0].sink.on_written = lambda: before_the_embeddings.append(len(calls)) or send()
         assert_follows(engine, plain_loop("adamw", 1, 4 * ranks), 2e-5, 4 * ranks)
     assert calls == [("reduce_scatter_tensor", 4 * unit.size) for unit in units[::-1]]
     assert before_the_embeddings == [0, 0, 0, 2]

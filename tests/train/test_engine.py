@@ -7,12 +7,16 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from transformers import RobertaForSequenceClassification
 
 from fastbert.errors import InputError
+from fastbert.model.bert import sequence_logits
+from fastbert.tasks.pretraining import loss_sums
 from fastbert.train import optimizer
 from fastbert.train.feed import split_evenly
 from tests import DEVICE
 from tests.optimizers import Lamb
+from tests.pretraining import small_model
 from tests.train.stages import OPEN, SOURCE, assert_follows, check_stage, new_engine, plain_loop, take_step
 
 
@@ -136,3 +140,18 @@ def test_a_clash_in_a_users_deepspeed_json_is_named(tmp_path, text, message):
     (tmp_path / "ds.json").write_text(text)
     with pytest.raises(InputError, match=message):
         new_engine(deepspeed_config=str(tmp_path / "ds.json"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's dropout draws from its own generator")
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_seeded_step_gives_the_bits_of_the_global_generator_and_leaves_it_alone(checkpointing):
+    def with_a_head_that_drops(model, batch):
+        return loss_sums(model, batch) + sequence_logits(head, torch.ones(4, 32)).sum()
+
+    head, found = RobertaForSequenceClassification(small_model(0.3).config).requires_grad_(False), []
+    for seed in (None, 5):
+        engine = new_engine(dropout=0.1, activation_checkpointing=checkpointing)
+        engine.loss_sums, before = with_a_head_that_drops, torch.manual_seed(6 if seed else 5).get_state()
+        found.append((engine.step([SOURCE.batch(range(3))], 1e-3, seed), engine.optimizer.collect("master")))
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -1,6 +1,8 @@
 """Captured steps against uncaptured ones. Most use the PyTorch backend, which the null GPU computes quickly."""
 
+import gc
 import logging
+import weakref
 
 import numpy as np
 import pytest
@@ -9,13 +11,13 @@ import torch
 from fastbert.cli import main
 from fastbert.errors import InputError
 from fastbert.infer.runner import Runner
-from fastbert.model.encoder import encode
+from fastbert.model.bert import encode
 from fastbert.tasks.pretraining import loss_sums
 from fastbert.train import graphs, optimizer
 from fastbert.train.ranks import join_ranks
 from tests.pretraining import small_model
 from tests.train.conftest import logged, weights
-from tests.train.stages import SOURCE, assert_follows, new_engine, plain_loop, take_step
+from tests.train.stages import OPEN, SOURCE, assert_follows, new_engine, plain_loop, take_step
 
 pytestmark = pytest.mark.gpu
 
@@ -150,7 +152,53 @@ def test_a_faulty_graph_is_never_trusted_and_the_run_goes_on(fault, monkeypatch,
     assert not captured.pass_graphs.graphs and trusted(captured.update_graphs)
 
 
-def test_an_order_that_cannot_be_followed_is_named(monkeypatch):
+def test_a_frozen_rate_is_caught_although_the_rate_was_flat_at_the_check(monkeypatch, caplog):
+    monkeypatch.setattr(
+        optimizer.Optimizer, "step", lambda own, lr, step=optimizer.Optimizer.step: step(own, frozen(lr))
+    )
+
+    def frozen(lr):
+        return torch.full_like(lr, 1e-3) if torch.cuda.is_current_stream_capturing() else lr
+
+    found = []
+    for engine in pair(batch_size=2):
+        for rate in (1e-3, 1e-3, 1e-3, 5e-4, 1e-4):
+            take_step(engine, 0, 2, rate)
+        found.append(engine.optimizer.collect("master"))
+    assert_same(*found)
+    assert "the optimizer runs without CUDA graphs from here on" in caplog.text
+
+
+def test_a_closed_engines_graphs_are_gone_before_the_collector_comes(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    engine = new_engine(batch_size=2, layers=1, cuda_graphs=True, zero=2)
+    take_step(engine, 0, 2)
+    kept = [weakref.ref(x.graph) for own in (engine.pass_graphs, engine.update_graphs) for x in own.graphs.values()]
+    OPEN.pop().close()
+    assert len(kept) == 2 and not any(graph() for graph in kept)
+
+
+def test_a_graph_that_only_the_collector_can_free_spoils_no_capture():
+    def work(x):
+        if torch.cuda.is_current_stream_capturing():
+            old.clear()
+            # Enough new objects to set off a collection of every age.
+            [[] for _ in range(1_000_000)]
+        return x + 1
+
+    x = torch.ones(1, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x + 1
+    cycle = [graph]
+    cycle.append(cycle)
+    old, new = [cycle], graphs.Graphs("test", x.device, checked=False)
+    del graph, cycle
+    assert [new(None, work, x).item() for _ in range(2)] == [2, 2] and new.graphs
+    gc.collect()
+
+
+def test_forced_graphs_that_cannot_be_captured_are_named(monkeypatch):
     engine = new_engine(batch_size=2, cuda_graphs=True)
     engine.loss_sums = wait_for_the_device(monkeypatch)
     with pytest.raises(InputError, match="--cuda_graphs true: training cannot be captured"):

@@ -14,6 +14,7 @@ import torch
 from fastbert.cli import main
 from fastbert.data.corpus.stored import Corpus
 from fastbert.runs import checkpoint
+from tests import importing_from
 from tests.pretraining import small_model
 from tests.train.conftest import logged
 from tests.train.forking import free_port, wait_for
@@ -93,6 +94,32 @@ def test_a_dead_rank_ends_the_job(command, tmp_path):
 def test_more_ranks_than_gpus_are_launched_on_the_cpu(command):
     more = torch.cuda.device_count() + 1
     assert "2 x cpu" in finish(launch(["--num_accelerators=2"], "fastbert", command(steps=1), gpus_needed=more))
+
+
+FAILING_RANK = """
+import os, torch
+from fastbert.cli import run_as_process
+from fastbert.train.engine import Engine
+
+if os.environ["RANK"] == "1":
+    Engine.step = lambda *_: torch.empty(1 << 50, device="cuda")
+run_as_process()
+"""
+
+
+@pytest.mark.two_gpus
+def test_a_rank_that_runs_out_of_memory_ends_the_job_at_once(command, tmp_path, monkeypatch):
+    """The other rank is then in a collective, for up to ten minutes."""
+    (tmp_path / "failing.py").write_text(FAILING_RANK)
+    monkeypatch.setenv("PYTHONPATH", importing_from(tmp_path)["PYTHONPATH"])
+    monkeypatch.setenv("FASTBERT_BACKEND", "torch")
+    job = launch(["--num_gpus=2"], "failing", command(), gpus_needed=2)
+    try:
+        output = job.communicate(timeout=180)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(job.pid, signal.SIGKILL)
+        raise
+    assert job.returncode and "fastbert: out of memory" in output, output[-4000:]
 
 
 @pytest.mark.two_gpus

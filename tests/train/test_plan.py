@@ -22,15 +22,16 @@ ROOT = Path(__file__).parents[2]
 def planned(monkeypatch):
     """The plan for a size of BERT at length 512 on cards of so many GB."""
     monkeypatch.setattr(plan, "backend_for", lambda device: "triton")
+    monkeypatch.setattr(plan, "runs_fused", lambda device: True)
     monkeypatch.setattr(plan, "from_ampere_on", lambda device: True)
 
-    def make(size, memory, ranks=1, length=512, **options):
+    def make(size, memory, ranks=1, length=512, traffic=0, **options):
         monkeypatch.setattr(plan, "usable_memory", lambda ranks: memory * 1e9)
         with torch.device("meta"):
             model = BertForPreTraining(sized_config(size))
         settings = EngineSettings(**{"batch_size": 64 * ranks, "precision": "bf16"} | options)
         return plan_training(
-            model, settings, Ranks(0, ranks, torch.device("cuda"), ranks > 1), Load(512, length, 0.15), 20_000
+            model, settings, Ranks(0, ranks, torch.device("cuda"), ranks > 1), Load(512, length, 0.15), 20_000, traffic
         )
 
     return make
@@ -47,6 +48,11 @@ def test_graphs_are_for_small_passes_that_leave_room(planned):
     assert not planned("base", 16, length=50).graphs
     for options in ({"cuda_graphs": False}, {"zero": 3}, {"activation_checkpointing": True}):
         assert not planned("base", 70, length=50, **options).graphs
+
+
+def test_graphs_stay_off_where_the_traffic_that_they_expose_costs_more_than_they_save(planned):
+    """At 6,400 tokens a pass the device waits for as long as 13,600 would take."""
+    assert [planned("base", 70, ranks=8, length=100, traffic=x).graphs for x in (13_000, 14_000)] == [True, False]
 
 
 def test_deepspeed_is_for_the_launcher_and_reduces_each_pass_only_where_memory_is_short(planned):

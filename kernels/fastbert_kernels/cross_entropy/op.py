@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastbert_kernels.autograd import differentiable
-from fastbert_kernels.backend import ceil_div, compute_dtype, launch, readable_on_host, use_triton
+from fastbert_kernels.backend import ceil_div, compute_dtype, readable_on_host, use_triton
 from fastbert_kernels.cross_entropy import kernels, reference
+from fastbert_kernels.launch import launch
 from fastbert_kernels.sums import add_product, finish_sums
 
 # cuBLAS is far slower on sizes that are not multiples of 8, and 30,522 is not.
@@ -17,9 +18,8 @@ VOCABULARY_MULTIPLE = 64
 ROWS_PER_SUM = 32
 
 
-def _chunks(weight: Tensor, *tensors: Tensor) -> list[Sequence[Tensor]]:
+def _chunks(rows: int, *tensors: Tensor) -> list[Sequence[Tensor]]:
     """The same rows of each tensor, a chunk at a time."""
-    rows = reference.chunk_rows(weight)
     if tensors[0].shape[0] <= rows:
         return [tensors]
     return list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
@@ -38,13 +38,13 @@ def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int, vocabulary: int,
-    weight_dtype: torch.dtype,
+    weight_dtype: torch.dtype, chunk: int,
 ) -> list[Any]:  # fmt: skip
     """Only the last chunk's logits are kept; backward computes the others again."""
     weight, bias = _padded(weight, hidden.dtype), None if bias is None else _padded(bias, bias.dtype)
     losses = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
     log_sums = hidden.new_empty((hidden.shape[0], 2), dtype=torch.float32)
-    for rows, *vectors in _chunks(weight, hidden, labels, losses, log_sums):
+    for rows, *vectors in _chunks(chunk, hidden, labels, losses, log_sums):
         logits, sizes = linear(rows, weight), (ignore_index, vocabulary, weight.shape[0])
         launch(kernels.cross_entropy_forward_kernel, (logits.shape[0],), logits, bias, *vectors, *sizes, COLUMNS=4096)
     return [losses, log_sums, logits, weight, bias]
@@ -52,12 +52,12 @@ def _forward(
 
 def _backward(
     grad: Tensor, hidden: Tensor, labels: Tensor, ignore_index: int, vocabulary: int, weight_dtype: torch.dtype,
-    log_sums: Tensor, last_logits: Tensor, padded_weight: Tensor, padded_bias: Tensor | None,
+    chunk: int, log_sums: Tensor, last_logits: Tensor, padded_weight: Tensor, padded_bias: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     # Under torch.compile an output that was None comes back empty.
     bias = padded_bias if padded_bias is not None and padded_bias.numel() else None
     grad_hidden, padded = torch.empty_like(hidden), padded_weight.shape[0]
-    chunks = _chunks(padded_weight, hidden, grad_hidden, labels, log_sums, grad)
+    chunks = _chunks(chunk, hidden, grad_hidden, labels, log_sums, grad)
     if several := len(chunks) > 1:
         grad_weight = torch.empty_like(padded_weight, dtype=torch.float32)
         grad_bias = hidden.new_zeros(padded, dtype=torch.float32)
@@ -90,9 +90,17 @@ _row_losses = differentiable(
 )
 
 
-def _kernel_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int) -> Tensor:
-    rows = hidden.to(compute_dtype(hidden))
-    return _row_losses(rows, weight, bias, labels, ignore_index, weight.shape[0], weight.dtype)
+def kernel_losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int, *, chunk: int = 0
+) -> Tensor:
+    """Each row's loss. `chunk` is the most rows whose logits exist at once."""
+    rows, padded = (
+        hidden.to(compute_dtype(hidden)),
+        ceil_div(weight.shape[0], VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE,
+    )
+    return _row_losses(
+        rows, weight, bias, labels, ignore_index, weight.shape[0], weight.dtype, chunk or reference.chunk_rows(padded)
+    )
 
 
 def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int) -> None:
@@ -125,7 +133,7 @@ def linear_cross_entropy(
     `select_rows=False`; ignored rows are then still ignored, but cost their share of the matmuls.
     """
     _check(hidden, weight, bias, labels, ignore_index)
-    row_losses = _kernel_losses if use_triton(hidden) else reference.row_losses
+    row_losses: Any = kernel_losses if use_triton(hidden) else reference.row_losses
     rows, targets = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).long()
     if select_rows and not hidden.is_meta and not torch.compiler.is_compiling():
         (chosen,) = (targets != ignore_index).nonzero(as_tuple=True)

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_LOGITS = 1 << 28
 
 
-def chunk_rows(weight: Tensor) -> int:
-    return max(16, CHUNK_LOGITS // max(weight.shape[0], 256) // 16 * 16)
+def chunk_rows(vocabulary: int) -> int:
+    return max(16, CHUNK_LOGITS // max(vocabulary, 256) // 16 * 16)
 
 
 def row_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int) -> Tensor:
@@ -21,7 +21,7 @@ def row_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(wide, targets, ignore_index=ignore_index, reduction="none")
 
-    size = chunk_rows(weight)
+    size = chunk_rows(weight.shape[0])
     if hidden.shape[0] <= size:
         return chunk_losses(hidden, labels)
     chunks = zip(hidden.split(size), labels.split(size), strict=True)

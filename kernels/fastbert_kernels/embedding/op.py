@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fastbert_kernels import dropout
 from fastbert_kernels.autograd import backward_follows, differentiable
-from fastbert_kernels.backend import ceil_div, launch, readable_on_host, use_triton
+from fastbert_kernels.backend import ceil_div, readable_on_host, use_triton
 from fastbert_kernels.embedding import kernels, reference
+from fastbert_kernels.launch import launch
 from fastbert_kernels.layer_norm import launch as layer_norm
 from fastbert_kernels.layer_norm.op import check_vectors
 

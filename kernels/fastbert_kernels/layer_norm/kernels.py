@@ -51,7 +51,7 @@ def normalize(x, rows, live, columns, Weight, Bias, Normalized, InverseStd, eps,
 
 @triton.jit(do_not_specialize=["count", "threshold"])
 def layer_norm_forward_kernel(
-    X, XBias, Residual, Weight, Bias, Out, NarrowOut, Normalized, InverseStd, count, eps, Seed, threshold, keep_scale,
+    X, XBias, Residual, Weight, Bias, Out, OutHalf, Normalized, InverseStd, count, eps, Seed, threshold, keep_scale,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -64,8 +64,8 @@ def layer_norm_forward_kernel(
         x += load_rows(Residual, rows, live, columns, WIDTH)
     out = normalize(x, rows, live, columns, Weight, Bias, Normalized, InverseStd, eps, WIDTH)
     store_rows(Out, rows, live, columns, out, WIDTH)
-    if NarrowOut is not None:
-        store_rows(NarrowOut, rows, live, columns, out, WIDTH)
+    if OutHalf is not None:
+        store_rows(OutHalf, rows, live, columns, out, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count", "threshold"])

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fastbert_kernels import dropout
-from fastbert_kernels.backend import ceil_div, launch, power_of_two
+from fastbert_kernels.backend import ceil_div, power_of_two
+from fastbert_kernels.launch import launch
 from fastbert_kernels.layer_norm import kernels
 from fastbert_kernels.sums import finish_sums
 
@@ -43,12 +44,12 @@ def new_saved(like: Tensor, count: int, training: bool) -> list[Tensor]:
 
 def forward(
     x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float,
-    rate: float, seed: Tensor | None, training: bool, *, reuse_x: bool = False, narrow_out: Tensor | None = None,
+    rate: float, seed: Tensor | None, training: bool, *, reuse_x: bool = False, out_half: Tensor | None = None,
 ) -> list[Any]:  # fmt: skip
     """The output, the normalized rows and their inverse deviations.
 
     With `reuse_x` the normalized rows take x's place, or at inference the output does. Under autocast they are then
-    in 16 bits as x is, while the output is in fp32, and `narrow_out` gets a copy of it for the next matmul.
+    in 16 bits as x is, while the output is in fp32, and `out_half` gets a copy of it for the next matmul.
     """
     count, width = x.shape
     tile, widens = row_tile(width), residual is not None and residual.dtype != x.dtype
@@ -59,7 +60,7 @@ def forward(
         normalized, inverse_std = x if reuse_x else torch.empty_like(out), x.new_empty(count, dtype=torch.float32)
     launch(
         kernels.layer_norm_forward_kernel, (ceil_div(count, tile["ROWS"]),), x, x_bias, residual, weight, bias, out,
-        narrow_out, normalized, inverse_std, count, eps, *dropout_arguments(rate, seed), **tile,
+        out_half, normalized, inverse_std, count, eps, *dropout_arguments(rate, seed), **tile,
     )  # fmt: skip
     return [out, normalized, inverse_std]
 

@@ -8,19 +8,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from fastbert_kernels.backend import ceil_div, dot_precision, launch
+from fastbert_kernels.backend import ceil_div, dot_precision
 from fastbert_kernels.language import HAS_TRITON
+from fastbert_kernels.launch import is_traced, launch
 from fastbert_kernels.linear import kernels
 from fastbert_kernels.tuning import Fused, card, chosen, matmul_order, per_choice
 
 if HAS_TRITON:
     from triton.tools.tensor_descriptor import TensorDescriptor
-
-    class Descriptor(TensorDescriptor):
-        def __post_init__(self) -> None:
-            """Triton's checks take longer than the launch. `tuning.offered` and `_matmul` have made them."""
 
 
 Save = Literal["nothing", "slope", "input", "traced"]
@@ -36,7 +32,7 @@ writes it again. "traced" is for torch.compile, whose cached graphs fix every sh
 MOST_GROUP_ROWS, FEWEST_PROGRAMS = 128, 528
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     fused: Fused | None
     grid: tuple[int]
     options: dict[str, Any]
@@ -46,9 +42,9 @@ class Plan(NamedTuple):
 
 
 @per_choice
-def _plan(
+def _tiling(
     forward: bool, count: int, weight_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, order: str
-) -> Plan:
+) -> Tiling:
     depth, width = map(int, weight_shape[::-1] if forward else weight_shape)
     candidate = chosen("gelu forward" if forward else "gelu backward", dtype, (depth, width), count, device)
     tile, fused = candidate.tile, candidate if isinstance(candidate, Fused) else None
@@ -64,23 +60,23 @@ def _plan(
     if fused:
         programs = torch.sym_min(programs, fused.blocks * card(device).multiprocessors)
         options |= {"DEPTH": depth, "STEP": fused.step}
-    return Plan(fused, (programs,), options, rows, (1, ceil_div(count, rows), width))
+    return Tiling(fused, (programs,), options, rows, (1, ceil_div(count, rows), width))
 
 
-def _plan_for(forward: bool, left: Tensor, weight: Tensor) -> Plan:
+def _tiling_for(forward: bool, left: Tensor, weight: Tensor) -> Tiling:
     # Symbolic sizes cannot be a cache's keys.
-    plan = _plan.__wrapped__ if type(left) is FakeTensor else _plan
-    return plan(forward, left.shape[0], weight.shape, left.dtype, left.device, matmul_order())
+    tiling = _tiling.__wrapped__ if is_traced(left) else _tiling
+    return tiling(forward, left.shape[0], weight.shape, left.dtype, left.device, matmul_order())
 
 
 def _matmul(
-    kernel: Any, plan: Plan, vector: Tensor, left: Tensor, weight: Tensor, wide: tuple[Any, ...], slope: bool
+    kernel: Any, tiling: Tiling, vector: Tensor, left: Tensor, weight: Tensor, wide: tuple[Any, ...], slope: bool
 ) -> None:
     """`wide` are the kernel's [tokens, width] matrices, of which all but the first may be None."""
-    if type(left) is FakeTensor:
+    if is_traced(left):
         return
-    assert plan.fused
-    ((rows, columns, *_), step, _, descriptors), (count, depth), width = plan.fused, left.shape, plan.sums_shape[2]
+    assert tiling.fused
+    ((rows, columns, *_), step, _, descriptors), (count, depth), width = tiling.fused, left.shape, tiling.sums_shape[2]
     forward = kernel is kernels.gelu_matmul_forward_kernel
     # Backward has the most to hold when it works the slope out from the input.
     strip = columns // (2 if forward or slope else 4)
@@ -89,25 +85,29 @@ def _matmul(
     if descriptors and not (left.data_ptr() | weight.data_ptr()) % 16:
         layout = [count, width], [width, 1], [rows, strip]
         operands = [
-            Descriptor(left, [count, depth], [depth, 1], [rows, step]),
-            Descriptor(weight, weight.shape, weight.stride(), [columns, step] if forward else [step, columns]),
-            *(None if matrix is None else Descriptor(matrix, *layout) for matrix in wide),
+            TensorDescriptor(left, [count, depth], [depth, 1], [rows, step]),
+            TensorDescriptor(
+                weight, [*weight.shape], [*weight.stride()], [columns, step] if forward else [step, columns]
+            ),
+            *(None if matrix is None else TensorDescriptor(matrix, *layout) for matrix in wide),
         ]
     precision = dot_precision(left.dtype)
-    launch(kernel, plan.grid, vector, *operands, count, STRIP=strip, PRECISION=precision, SLOPE=slope, **plan.options)
+    launch(
+        kernel, tiling.grid, vector, *operands, count, STRIP=strip, PRECISION=precision, SLOPE=slope, **tiling.options
+    )
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, save: Save) -> tuple[Tensor | None, Tensor]:
     """What backward needs, and gelu(x @ weight.T + bias)."""
-    plan, count = _plan_for(True, x, weight), x.shape[0]
-    if not plan.fused:
+    tiling, count = _tiling_for(True, x, weight), x.shape[0]
+    if not tiling.fused:
         pre = torch.nn.functional.linear(x, weight, bias)
         saved, out = (None, pre) if save == "nothing" else (pre, torch.empty_like(pre))
-        launch(kernels.gelu_forward_kernel, plan.grid, pre, out, count, **plan.options)
+        launch(kernels.gelu_forward_kernel, tiling.grid, pre, out, count, **tiling.options)
         return saved, out
     shape, slope = (count, weight.shape[0]), save == "slope"
     saved, out = None if save == "nothing" else x.new_empty((1, *shape) if slope else shape), x.new_empty(shape)
-    _matmul(kernels.gelu_matmul_forward_kernel, plan, bias, x, weight, (out, saved), slope)
+    _matmul(kernels.gelu_matmul_forward_kernel, tiling, bias, x, weight, (out, saved), slope)
     return saved, out
 
 
@@ -115,16 +115,16 @@ def gelu_linear_backward(
     grad: Tensor, weight: Tensor, saved: Tensor, save: Save
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """From the gradient of gelu(pre) @ weight.T: pre's gradient, its partial column sums, and for "input" gelu(pre)."""
-    plan, count, slope = _plan_for(False, grad, weight), grad.shape[0], saved.ndim == 3
+    tiling, count, slope = _tiling_for(False, grad, weight), grad.shape[0], saved.ndim == 3
     sums, out = (
-        grad.new_empty(plan.sums_shape, dtype=torch.float32),
+        grad.new_empty(tiling.sums_shape, dtype=torch.float32),
         torch.empty_like(saved) if save == "input" else None,
     )
-    if plan.fused:
+    if tiling.fused:
         grad_pre = grad.new_empty((count, weight.shape[1]))
-        _matmul(kernels.gelu_matmul_backward_kernel, plan, sums, grad, weight, (grad_pre, saved, out), slope)
+        _matmul(kernels.gelu_matmul_backward_kernel, tiling, sums, grad, weight, (grad_pre, saved, out), slope)
     else:
         grad_pre = grad.mm(weight)
-        arguments = (sums, grad_pre, saved, out, count, plan.group_rows)
-        launch(kernels.gelu_backward_kernel, plan.grid, *arguments, SLOPE=slope, **plan.options)
+        arguments = (sums, grad_pre, saved, out, count, tiling.group_rows)
+        launch(kernels.gelu_backward_kernel, tiling.grid, *arguments, SLOPE=slope, **tiling.options)
     return grad_pre, sums, out

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastbert_kernels.backend import ceil_div, launch
+from fastbert_kernels.backend import ceil_div
+from fastbert_kernels.launch import launch
 from fastbert_kernels.optimizer import kernels
 from fastbert_kernels.optimizer.shard import ALIGNMENT, Hyper, Shard
 

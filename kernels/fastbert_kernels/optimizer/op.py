@@ -68,10 +68,10 @@ def _bias_correction(beta: float, updates: Tensor) -> Tensor:
 
 
 def _on_device(update: Callable[..., None], shard: Shard, *arguments: Any) -> None:
-    homes = (shard.master, shard.mean, shard.variance)
+    owners = (shard.master, shard.mean, shard.variance)
     if shard.master.device == shard.weights.device:
-        return update(shard, homes, *arguments)
-    state = [home.to(shard.weights.device, non_blocking=True) for home in homes]
+        return update(shard, owners, *arguments)
+    state = [owner.to(shard.weights.device, non_blocking=True) for owner in owners]
     update(shard, state, *arguments)
-    for home, visitor in zip(homes, state, strict=True):
-        home.copy_(visitor, non_blocking=True)
+    for owner, copy in zip(owners, state, strict=True):
+        owner.copy_(copy, non_blocking=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fastbert_kernels.launch import private
 from fastbert_kernels.optimizer.shard import Factors, Hyper, Shard
 
 
@@ -24,7 +25,7 @@ def update(
     ratios: Tensor | None = None, norms: Tensor | None = None,
 ) -> None:  # fmt: skip
     """With `grad` the moments advance. With `norms` the update is measured, and otherwise it is applied."""
-    if grad is not None and norms is None:
+    if grad is not None and norms is None and private("fused AdamW"):
         _adamw(shard, state, grad, Factors(*factors.unbind()), hyper)
     else:
         _lamb(shard, state, grad, factors, hyper, ratios, norms)
@@ -38,7 +39,7 @@ def _adamw(shard: Shard, state: Sequence[Tensor], grad: Tensor, factors: Factors
             master, mean, variance = (tensor[span] for tensor in state)
             tensors = [[master], [grad[span].float() * factors.grad_factor], [mean], [variance], [], [factors.updates]]
             decay = hyper.weight_decay * decays
-            torch._fused_adamw_(*tensors, lr=factors.lr, weight_decay=decay, found_inf=skip, **options)  # type: ignore[call-overload]
+            private("fused AdamW")(*tensors, lr=factors.lr, weight_decay=decay, found_inf=skip, **options)
             shard.weights[span] = master
 
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from fastbert_kernels import dropout
-from fastbert_kernels.backend import ceil_div, dot_precision, launch
-from fastbert_kernels.sequences import Sequences
+from fastbert_kernels.backend import ceil_div, dot_precision
+from fastbert_kernels.launch import is_traced, launch
+from fastbert_kernels.sequences import AttentionLayout
 from fastbert_kernels.tuning import Tile, card, chosen, per_choice
 from fastbert_kernels.varlen_attention.backward_kernels import (
     attention_key_gradient_kernel,
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-class Plan(NamedTuple):
+class Geometry(NamedTuple):
     out_shape: tuple[int, ...]
     log_sums_shape: tuple[int, int]
     keep_shape: tuple[int, int, int]
@@ -48,10 +48,10 @@ class Plan(NamedTuple):
 
 
 @per_choice
-def _plan(
+def _geometry(
     shape: tuple[int, ...], context_rows: int | None, heads: int | None, sequences: int, q_longest: int,
     k_longest: int, rate: float, dtype: torch.dtype, device: torch.device, precision: str,
-) -> Plan:  # fmt: skip
+) -> Geometry:  # fmt: skip
     (q_parts, k_parts), tokens = (3, 3) if context_rows is None else (1, 2), shape[0]
     flat, key_tokens = heads is not None, tokens if context_rows is None else context_rows
     heads, dim = map(int, shape[2:] if heads is None else (heads, shape[1] // (q_parts * heads)))
@@ -93,7 +93,7 @@ def _plan(
     # See `load_tile_again`. In fp32, and on Hopper with wider heads, a second load would only add traffic.
     reloads = dtype.itemsize == 2 and (card(device).capability != 90 or dim <= 32)
     whole_options = options(whole_tile or key_tile, WHOLE=True, IDLE=not whole_tile, RELOAD=reloads)
-    return Plan(
+    return Geometry(
         out_shape=(tokens, width) if flat else (tokens, heads, dim),
         log_sums_shape=(heads, rows),
         keep_shape=(heads, words, rows),
@@ -118,26 +118,25 @@ class Attention:
     """
 
     def __init__(
-        self, projected: Tensor, context: Tensor | None, queries: Sequences, keys: Sequences, rate: float,
-        heads: int | None = None,
-    ) -> None:  # fmt: skip
-        (cu_queries, q_longest), (cu_keys, k_longest), dtype = queries, keys, projected.dtype
+        self, projected: Tensor, context: Tensor | None, layout: AttentionLayout, rate: float, heads: int | None = None
+    ) -> None:
+        (cu_queries, q_longest), (cu_keys, k_longest), dtype = layout.queries, layout.keys, projected.dtype
         # Symbolic sizes cannot be a cache's keys.
-        self.plan = plan = (_plan.__wrapped__ if type(projected) is FakeTensor else _plan)(
+        self.geometry = geometry = (_geometry.__wrapped__ if is_traced(projected) else _geometry)(
             projected.shape, None if context is None else context.shape[0], heads, cu_queries.shape[0] - 1,
             q_longest, k_longest, rate, dtype, projected.device, dot_precision(dtype),
         )  # fmt: skip
-        self.projected, self.context, self.layout = projected, context, (cu_queries, cu_keys, *plan.sizes)
+        self.projected, self.context, self.sizes = projected, context, (cu_queries, cu_keys, *geometry.sizes)
 
     def forward(self, seed: Tensor | None, training: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The output, each row's log2 of its softmax sum if `training`, and the mask if anything is dropped."""
-        plan, projected = self.plan, self.projected
-        out, keep = projected.new_empty(plan.out_shape), None
-        log_sums = projected.new_empty(plan.log_sums_shape, dtype=torch.float32) if training else None
-        if plan.mask:
-            keep = projected.new_empty(plan.keep_shape, dtype=torch.int32)
-            launch(attention_mask_kernel, plan.mask.grid, keep, seed, *self.layout, **plan.mask.options)
-        (grid, options), rest = plan.forward, (out, log_sums, keep, plan.keep_scale, *self.layout)
+        geometry, projected = self.geometry, self.projected
+        out, keep = projected.new_empty(geometry.out_shape), None
+        log_sums = projected.new_empty(geometry.log_sums_shape, dtype=torch.float32) if training else None
+        if geometry.mask:
+            keep = projected.new_empty(geometry.keep_shape, dtype=torch.int32)
+            launch(attention_mask_kernel, geometry.mask.grid, keep, seed, *self.sizes, **geometry.mask.options)
+        (grid, options), rest = geometry.forward, (out, log_sums, keep, geometry.keep_scale, *self.sizes)
         launch(attention_forward_kernel, grid, projected, self.context, *rest, **options)
         return out, log_sums, keep
 
@@ -145,17 +144,24 @@ class Attention:
         self, grad: Tensor, out: Tensor, log_sums: Tensor, keep: Tensor | None, bias: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradients of `projected` and `context`, and with `bias` partial column sums [1, slots, 3 * width]."""
-        plan, projected, context = self.plan, self.projected, self.context
+        geometry, projected, context = self.geometry, self.projected, self.context
         grads = torch.empty_like(projected), None if context is None else torch.empty_like(context)
-        sums = grad.new_empty(plan.bias_sums_shape, dtype=torch.float32) if bias else None
-        partial = grad.new_empty(plan.out_shape, dtype=torch.float32) if plan.carries else None
+        sums = grad.new_empty(geometry.bias_sums_shape, dtype=torch.float32) if bias else None
+        partial = grad.new_empty(geometry.out_shape, dtype=torch.float32) if geometry.carries else None
         reads = (projected, context, out, grad, log_sums)
-        rest = (sums, keep if plan.mask else None, plan.keep_scale, *plan.backward_sizes, *self.layout)
+        rest = (sums, keep if geometry.mask else None, geometry.keep_scale, *geometry.backward_sizes, *self.sizes)
         launch(
-            attention_key_gradient_kernel, plan.whole.grid, *reads, None, *grads, partial, *rest, **plan.whole.options
+            attention_key_gradient_kernel,
+            geometry.whole.grid,
+            *reads,
+            None,
+            *grads,
+            partial,
+            *rest,
+            **geometry.whole.options,
         )
-        if plan.long:
-            deltas, (queries, keys) = torch.empty_like(log_sums), plan.long
+        if geometry.long:
+            deltas, (queries, keys) = torch.empty_like(log_sums), geometry.long
             launch(attention_query_gradient_kernel, queries.grid, *reads, deltas, grads[0], *rest, **queries.options)
             launch(attention_key_gradient_kernel, keys.grid, *reads, deltas, *grads, None, *rest, **keys.options)
         return *grads, sums

@@ -5,7 +5,7 @@ from torch import Tensor
 from fastbert_kernels import dropout
 from fastbert_kernels.autograd import backward_follows, differentiable
 from fastbert_kernels.backend import compute_dtype, use_triton
-from fastbert_kernels.sequences import Sequences
+from fastbert_kernels.sequences import AttentionLayout, Sequences, sequences_from
 from fastbert_kernels.varlen_attention import flash, reference
 from fastbert_kernels.varlen_attention.launch import Attention
 
@@ -14,8 +14,8 @@ def _forward(
     projected: Tensor, context: Tensor | None, q_bounds: Tensor, q_longest: int, k_bounds: Tensor, k_longest: int,
     rate: float, seed: Tensor | None, training: bool,
 ) -> list[Tensor]:  # fmt: skip
-    queries, keys = Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest)
-    results = Attention(projected, context, queries, keys, rate).forward(seed, training)
+    layout = AttentionLayout(Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest))
+    results = Attention(projected, context, layout, rate).forward(seed, training)
     return [projected.new_empty(0) if result is None else result for result in results]
 
 
@@ -23,8 +23,8 @@ def _backward(
     grad: Tensor, projected: Tensor, context: Tensor | None, q_bounds: Tensor, q_longest: int, k_bounds: Tensor,
     k_longest: int, rate: float, out: Tensor, log_sums: Tensor, keep: Tensor,
 ) -> list[Tensor]:  # fmt: skip
-    launches = Attention(projected, context, Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest), rate)
-    grad_projected, grad_context, _ = launches.backward(grad, out, log_sums, keep)
+    layout = AttentionLayout(Sequences(q_bounds, q_longest), Sequences(k_bounds, k_longest))
+    grad_projected, grad_context, _ = Attention(projected, context, layout, rate).backward(grad, out, log_sums, keep)
     return [grad_projected, grad.new_empty(0) if grad_context is None else grad_context]
 
 
@@ -37,8 +37,7 @@ def attention(qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout_p: float
     """Self-attention within each sequence: [tokens, 3, heads, dim] -> [tokens, heads, dim]. Slack rows get zeros."""
     if qkv.ndim != 4 or qkv.shape[1] != 3:
         raise ValueError(f"qkv must be [tokens, 3, heads, dim], not {list(qkv.shape)}")
-    sequences = Sequences(cu_seqlens, int(max_seqlen) if isinstance(max_seqlen, Tensor) else max_seqlen)
-    sequences.check(qkv)
+    sequences = sequences_from(cu_seqlens, max_seqlen, qkv)
     qkv = qkv.to(compute_dtype(qkv))
     if not use_triton(qkv):
         return reference.attention(qkv, *sequences, dropout_p)

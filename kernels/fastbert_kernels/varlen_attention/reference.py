@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastbert_kernels.autograd import inside_functorch
 from fastbert_kernels.dropout import reference_dropout, threshold
 from fastbert_kernels.sequences import Sequences
 
@@ -31,7 +32,7 @@ def cross_attention(
     fused = not threshold(dropout_p) or (q.is_cuda and keep is None and dropout_p < 1)
     out = attend(q, kv, fused=fused)
     # torch.func's transforms take no such function, and have their own way to second derivatives.
-    differentiable = out.requires_grad and not threshold(dropout_p) and not torch._C._are_functorch_transforms_active()
+    differentiable = out.requires_grad and not threshold(dropout_p) and not inside_functorch()
     return _TwiceDifferentiable.apply(out, q, kv, attend) if differentiable else out
 
 

@@ -12,7 +12,7 @@ from fastbert_kernels.sequences import Rows, Sequences
 Vector = Literal["indices", "cu_seqlens", "positions", "batch_order"]
 
 
-class Places:
+class TokenSelection:
     """Some positions of a padded batch. The host knows them, so nothing here waits for a GPU.
 
     `chosen` is [batch, length]. Its rows are the batch's sequences as they are packed: in `order`, if there is one.
@@ -22,30 +22,30 @@ class Places:
         self.chosen, self.order, self.device = chosen, order, device
         self.count = int(np.count_nonzero(chosen))
         self.everywhere = order is None and self.count == chosen.size
-        self._sent: dict[Vector | Places, Tensor] = {}
+        self._sent: dict[Vector | TokenSelection, Tensor] = {}
         self._longest = 0
 
     def __len__(self) -> int:
         return self.count
 
-    def __or__(self, other: "Places") -> "Places":
+    def __or__(self, other: "TokenSelection") -> "TokenSelection":
         if self.everywhere or not other.count or not np.count_nonzero(other.chosen > self.chosen):
             return self
-        return Places(self.chosen | other.chosen, self.order, self.device) if self.count else other
+        return TokenSelection(self.chosen | other.chosen, self.order, self.device) if self.count else other
 
-    def all(self) -> "Places":
+    def all(self) -> "TokenSelection":
         """Every position of the batch."""
-        return self if self.everywhere else Places(np.ones(self.chosen.shape, bool), self.order, self.device)
+        return self if self.everywhere else TokenSelection(np.ones(self.chosen.shape, bool), self.order, self.device)
 
-    def first_column(self) -> "Places":
+    def first_column(self) -> "TokenSelection":
         chosen = np.zeros(self.chosen.shape, bool)
         chosen[:, 0] = True
-        return Places(chosen, self.order, self.device)
+        return TokenSelection(chosen, self.order, self.device)
 
-    def _on_host(self, name: "Vector | Places") -> np.ndarray | None:
+    def _on_host(self, name: "Vector | TokenSelection") -> np.ndarray | None:
         """That vector, or where these places lie among other ones. None is indices that would change nothing."""
         chosen, order = self.chosen, self.order
-        if isinstance(name, Places):
+        if isinstance(name, TokenSelection):
             return None if self.count == name.count else chosen[name.chosen].nonzero()[0]
         if name == "cu_seqlens":
             lengths, cu_seqlens = np.add.reduce(chosen, 1), np.zeros(len(chosen) + 1, np.int64)
@@ -61,7 +61,7 @@ class Places:
         sequences, positions = chosen.nonzero()
         return order[sequences] * chosen.shape[1] + positions
 
-    def vector(self, name: "Vector | Places") -> Tensor:
+    def vector(self, name: "Vector | TokenSelection") -> Tensor:
         if name not in self._sent:
             send([(self, name)])
         return self._sent[name]
@@ -70,15 +70,15 @@ class Places:
     def sequences(self) -> Sequences:
         return Sequences(self.vector("cu_seqlens"), self._longest)
 
-    def among(self, outer: "Places") -> Rows | None:
+    def among(self, outer: "TokenSelection") -> Rows | None:
         """Which of the rows of `outer`, which holds all these places, they are. None is all of them."""
         return None if self.count == outer.count else Rows(self.vector(outer), self.sequences)
 
-    def take(self, rows: Tensor, outer: "Places") -> Tensor:
+    def take(self, rows: Tensor, outer: "TokenSelection") -> Tensor:
         """The rows of these places, out of those of `outer`."""
         return rows if self.count == outer.count else rows.index_select(0, self.vector(outer))
 
-    def put(self, rows: Tensor, outer_rows: Tensor, outer: "Places") -> Tensor:
+    def put(self, rows: Tensor, outer_rows: Tensor, outer: "TokenSelection") -> Tensor:
         """The rows of `outer`, with `rows` at these places."""
         return rows if self.count == outer.count else outer_rows.index_copy(0, self.vector(outer), rows)
 
@@ -96,7 +96,7 @@ class Places:
         return rows.view(*self.chosen.shape, *rows.shape[1:])
 
 
-def send(wanted: Iterable[tuple[Places, Vector | Places]]) -> None:
+def send(wanted: Iterable[tuple[TokenSelection, Vector | TokenSelection]]) -> None:
     """Put these vectors on the device in one copy, as each copy costs the host more than a launch does."""
     found = {key: key[0]._on_host(key[1]) for key in dict.fromkeys(wanted)}
     arrays = {key: array for key, array in found.items() if array is not None}
@@ -112,7 +112,7 @@ def send(wanted: Iterable[tuple[Places, Vector | Places]]) -> None:
         places._sent[name] = vector
 
 
-def find_places(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> list[Places]:
+def select_tokens(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> list[TokenSelection]:
     """The nonzero places of each mask, where a bool stands for the whole batch. This waits for a GPU at most once.
 
     `longest_first` orders sequences by the first mask: PyTorch then attends to equal ones in one call.
@@ -129,4 +129,4 @@ def find_places(tokens: Tensor, *masks: Tensor | bool, longest_first: bool) -> l
     if longest_first and (np.diff(lengths := arrays[0].sum(1)) > 0).any():
         order = (-lengths).argsort(kind="stable")
         arrays = [array[order] for array in arrays]
-    return [Places(array, order, tokens.device) for array in arrays]
+    return [TokenSelection(array, order, tokens.device) for array in arrays]

@@ -1,0 +1,52 @@
+"""A job's own random numbers on the CPU. torch's global generator belongs to the caller, and to its other threads."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from fastbert_kernels.dropout import drawing_from, own_generator
+
+TAKE_A_GENERATOR = {
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, Tensor.normal_, Tensor.uniform_, Tensor.bernoulli_),
+    *(nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_),
+}
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            # What torch's own dropout does on a CPU, which takes no generator.
+            kept = 1 - kwargs["p"]
+            return args[0] * torch.empty_like(args[0]).bernoulli_(kept, generator=self.generator).div_(kept)
+        if function in TAKE_A_GENERATOR and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self.generator}
+        return function(*args, **kwargs)
+
+
+def own_random_numbers(generator: torch.Generator) -> AbstractContextManager[Any]:
+    """In this thread, torch's initializers and dropout draw from `generator`. It slows every call a little."""
+    return _Redirect(generator)
+
+
+def heads_dropout() -> AbstractContextManager[Any]:
+    """Has transformers' modules draw from where the ops do."""
+    return nullcontext() if (generator := own_generator()) is None else _Redirect(generator)
+
+
+def checkpointed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Activation checkpointing. torch's would put the global generator back, and repeat no other."""
+    if (generator := own_generator()) is None:
+        return checkpoint(function, x, use_reentrant=False)
+    contexts = nullcontext(), drawing_from(generator.clone_state())
+    return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts)
