@@ -1,12 +1,14 @@
 """Turns a command line into a command's settings, and its failures into one line and an exit status."""
 
 import contextlib
+import ctypes
 import dataclasses
 import gc
 import importlib.metadata
 import io
 import logging
 import os
+import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -148,13 +150,22 @@ def main(
             sys.exit(128 + signal.SIGINT)
 
 
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and faulting it in again takes a third of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
 def run_as_process() -> None:
-    """`main`, with savings in start-up that would be rude in somebody else's process."""
+    """`main`, with savings that would be rude in somebody else's process."""
     # Where these are installed, transformers imports them, and DeepSpeed through the first. No command uses them.
     for name in ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # A full collection walks the million objects that the imports make, and frees none of them.
     gc.set_threshold(5000, 10, 1000)
+    keep_freed_memory()
     try:
         main()
     finally:

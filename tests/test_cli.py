@@ -3,6 +3,8 @@
 # ruff: noqa: F811
 import json
 import os
+import platform
+import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -82,6 +84,24 @@ def test_results_go_to_standard_output(tuned, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == {"rows": 357, "width": 32}
     assert json.loads((tmp_path / "a.jsonl").read_text().splitlines()[-1])["row"] == 356
     assert status(arguments("predict", **flags)) == 2 and "--output is needed" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_only_the_commands_own_process_keeps_freed_memory(bert):
+    script = f"""
+import contextlib, sys, numpy, psutil, fastbert, fastbert.cli
+def print_kept():
+    before = psutil.Process().memory_info().rss
+    numpy.ones(200 << 20, numpy.uint8)
+    print((psutil.Process().memory_info().rss - before) >> 20)
+fastbert.embed(model={str(bert)!r}, data=["cat"])
+print_kept()
+with contextlib.redirect_stdout(sys.stderr):
+    fastbert.cli.run_as_process()
+print_kept()
+"""
+    after_call, after_command = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert after_call < 20 and after_command > 150
 
 
 def test_a_librarys_chatter_stays_off_standard_output(monkeypatch, capsys):
