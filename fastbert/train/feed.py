@@ -91,18 +91,34 @@ def split_evenly(lengths: np.ndarray, parts: int) -> list[np.ndarray]:
     return np.split(order[np.argsort(part, kind="stable")], np.bincount(part, minlength=parts).cumsum()[:-1])
 
 
+def split_by_tokens(lengths: np.ndarray, parts: int) -> list[np.ndarray]:
+    """For very uneven lengths: from the longest, each joins the part that has the fewest tokens so far."""
+    totals, owners = np.zeros(parts, np.int64), np.empty(len(lengths), np.int64)
+    for position in np.argsort(-lengths, kind="stable"):
+        owners[position] = totals.argmin()
+        totals[owners[position]] += lengths[position]
+    return [np.flatnonzero(owners == part) for part in range(parts)]
+
+
 def fewest_passes(lengths: np.ndarray, room: int, ranks: Ranks, most: int) -> int:
-    """In which no rank's pass has more than `room` tokens."""
+    """In which no rank's pass has more than `room` tokens, by `split_by_tokens`."""
     for passes in range(1, most):
-        if all(lengths[part].sum() <= room for part in split_evenly(lengths, ranks.count * passes)):
+        if all(lengths[part].sum() <= room for part in split_by_tokens(lengths, ranks.count * passes)):
             return passes
     return most
 
 
-def make_share(source: BatchSource, numbers: np.ndarray, ranks: Ranks, passes: int, rounded: bool = False) -> Share:
+def make_share(
+    source: BatchSource,
+    numbers: np.ndarray,
+    ranks: Ranks,
+    passes: int,
+    rounded: bool = False,
+    split: Callable[[np.ndarray, int], list[np.ndarray]] = split_evenly,
+) -> Share:
     """Collectives need every rank in every pass, so a pass with no example gets one that counts for nothing."""
     lengths = source.lengths(numbers)
-    mine = [numbers[part] for part in split_evenly(lengths, ranks.count * passes)[ranks.rank :: ranks.count]]
+    mine = [numbers[part] for part in split(lengths, ranks.count * passes)[ranks.rank :: ranks.count]]
     batches = []
     for part in mine:
         batch = source.batch(part if len(part) else numbers[:1])

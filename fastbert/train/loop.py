@@ -19,7 +19,7 @@ from fastbert.runs import best, card, checkpoint, record
 from fastbert.runs.folder import RunFolder
 from fastbert.runs.logs import RunLog
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import Share, ahead, fewest_passes, make_share
+from fastbert.train.feed import Share, ahead, fewest_passes, make_share, split_by_tokens
 from fastbert.train.job import Job
 from fastbert.train.meter import Meter
 from fastbert.train.ranks import Ranks, named_failures
@@ -201,6 +201,7 @@ class Loop:
         if job.windows > 1 and not self.settings.micro_batch_size:
             # The plan allows for a step of nothing but the longest texts, and most steps need fewer passes.
             passes = fewest_passes(job.training.lengths(numbers), plan.micro_size * job.seq_len, self.ranks, passes)
+            return make_share(job.training, numbers, self.ranks, passes, plan.graphs, split_by_tokens)
         return make_share(job.training, numbers, self.ranks, passes, plan.graphs)
 
     def _train(self, share: Share) -> None:

@@ -50,13 +50,18 @@ class Weights:
         count = min(trial.count, min(TRIAL_EXAMPLES, self.engine.plan.micro_size) * self.engine.ranks.count)
         return self.engine.apply(trial.outputs, make_share(trial, np.arange(count), self.engine.ranks, 1).batches[0])
 
-    def _scored(self, data: Any, windows: int = 1) -> tuple[dict[str, float], Outputs]:
-        outputs = all_outputs(self.engine.apply, data, self.engine.ranks, self.engine.plan.micro_size * windows)
+    def _scored(self, data: Any) -> tuple[dict[str, float], Outputs]:
+        job, size = self.job, self.engine.plan.micro_size
+        if job.windows > 1:
+            # As many as fit together if the longest meet. With no backward, twice training's tokens surely do.
+            longest_first = np.sort(data.lengths(np.arange(data.count)))[::-1]
+            size = int(np.searchsorted(longest_first.cumsum(), 2 * size * job.seq_len, "right"))
+        outputs = all_outputs(self.engine.apply, data, self.engine.ranks, size)
         return data.metrics(outputs), outputs
 
     def score(self) -> tuple[dict[str, float], Outputs]:
         """On the held-out data."""
-        return self._scored(self.job.heldout, self.job.windows)
+        return self._scored(self.job.heldout)
 
     def training_loss(self) -> float:
         return self._scored(self.job.probe(self.batch_size))[0]["loss"]
