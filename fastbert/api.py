@@ -37,7 +37,7 @@ from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.read.sources import DEV, TRAIN, named_paths
 
 log = logging.getLogger(__name__)
-# The random generators, the process group and the loading of models belong to the whole process.
+# A GPU's generator, the process group and the loading of models belong to the whole process.
 _TURN = threading.RLock()
 # torch's compiler, scikit-learn and DeepSpeed set these when transformers first imports them.
 SET_ON_IMPORT = ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "PYTORCH_NVML_BASED_CUDA_CHECK")
@@ -57,16 +57,20 @@ def _leaving_no_trace() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _torch_to_ourselves() -> Iterator[Any]:
-    """Gives the ranks. The caller's modes do not reach the job, and the caller's random state outlives it."""
+    """Gives the ranks. The caller's modes do not reach the job."""
     import torch
 
-    from fastbert.train.ranks import join_ranks
+    from fastbert.train.ranks import joined_ranks
 
-    with _TURN, _leaving_no_trace(), torch.inference_mode(False), torch.enable_grad():
-        ranks = join_ranks()
-        gpus = [ranks.device] if ranks.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.autocast(ranks.device.type, enabled=False):
-            yield ranks
+    with (
+        _TURN,
+        _leaving_no_trace(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        joined_ranks() as ranks,
+        torch.autocast(ranks.device.type, enabled=False),
+    ):
+        yield ranks
 
 
 def _as_paths(data: Any) -> Any:
@@ -101,7 +105,8 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         )
         nsp = setup.can_predict_next_sentences(settings.model, corpora[0]) if settings.nsp is None else settings.nsp
         settings = replace(settings, nsp=nsp)
-        model, training, contents, *_ = setup.start_training(settings.model, corpora, settings, settings.dropout)
+        start = setup.start_training(settings.model, corpora, settings, settings.dropout)
+        model, training, contents, *_ = start
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count, model.config)
         contents["data"] = [corpus.fingerprint for corpus in corpora]
         tokenizer = setup.tokenizer_to_save(settings.model, corpora[0], model.config, settings.seq_len)
@@ -110,7 +115,7 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         if settings.recipe and settings.dropout == 0 and settings.model in SIZES:
             setup.save_usual_dropout(model)
         if counts:
-            job.initialize = lambda: setup.count_neighbours(model, corpora, settings.seed)
+            job.initialize = lambda: setup.count_neighbours(model, corpora, settings.seed, start.generator)
         return loop.train(job, settings, ranks)
 
 
@@ -172,7 +177,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         fingerprint = train.fingerprint()
         begun = ranks.on_leader(lambda: record.recorded_split(user_path(settings.output), fingerprint))
         split = NO_SPLIT if not hold_out else BY_LABEL if begun == BY_LABEL else BY_HASH
-        model, training, contents, heldout, head_kept = setup.start_training(
+        model, training, contents, heldout, head_kept, _ = setup.start_training(
             setup.OBJECTIVES[settings.task], settings.model, train, split=split, **options
         )
         heldout = setup.dev_task(training, dev) if dev else heldout

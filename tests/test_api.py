@@ -21,11 +21,13 @@ import pytest
 import torch
 
 import fastbert
+from fastbert.data.tokenizer import load_tokenizer
+from fastbert.model.batch import Batch
 from fastbert.settings import FinetuneSettings
 from fastbert.tasks import setup
 from fastbert.tasks.tokenizing import load_splitter
 from tests import labelled_files as files
-from tests.families import family_model
+from tests.families import FAMILIES, family_model
 from tests.finetuning import bert, embed, evaluate, finetune, predict, refused, tuned  # noqa: F401
 from tests.train.conftest import no_pictures  # noqa: F401
 
@@ -81,6 +83,27 @@ def test_all_six_run_in_a_thread_and_again_and_leave_nothing_behind(bert, tmp_pa
         assert everything("~/c") == first == second
     assert process_state() == before
     assert first[0] == 30 and (tmp_path / "a/answers.jsonl").exists() and not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES[:7])
+def test_no_call_draws_from_seeds_or_rewinds_the_global_generator(bert, tmp_path, monkeypatch, family):
+    """Draws in the midst of the calls, as another thread's are, go on as if there were no call."""
+    start, draws, pack = family_model(bert, family), [], Batch.pack
+    monkeypatch.setattr(Batch, "pack", lambda *x, **named: (draws.append(torch.rand(()).item()), pack(*x, **named))[1])
+    own = torch.default_generator.clone_state()
+    short = {"steps": 2, "seq_len": 16, "batch_size": 4, "dropout": 0.1}
+    finetune(task="classify", model=start, train=ROWS, dev=ROWS, output=tmp_path / "run", **short)
+    predict(model=tmp_path / "run/model", data=["the cat"])
+    predict(model=start, data=[f"the {load_tokenizer(start).mask_token}"])
+    embed(model=start, data=["the cat"])
+    if family == "bert":
+        write_documents(tmp_path / "text.txt")
+        fastbert.prepare(tmp_path / "text.txt", output=tmp_path / "corpus", tokenizer=start, workers=1)
+        short |= {"data": tmp_path / "corpus", "eval_count": 2, "activation_checkpointing": True}
+        fastbert.pretrain(model="tiny", init="neighbours", output=tmp_path / "new", **short)
+        fastbert.pretrain(model=tmp_path / "run/model", output=tmp_path / "onward", **short)
+    draws.append(torch.rand(()).item())
+    assert len(draws) > 9 and sorted(draws) == sorted(torch.rand((), generator=own).item() for _ in draws)
 
 
 def test_training_from_python_imports_no_deepspeed_and_prints_no_result(bert, tmp_path):

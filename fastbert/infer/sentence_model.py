@@ -187,6 +187,7 @@ class _Folder:
         self.require(package.startswith("torch.nn") and activation in ACTIVATIONS, f"the activation {activation}")
         self.require(not settings.get("use_residual"), "a Dense module with a residual")
         weights = self.weights(folder)
-        linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+        shape = settings["in_features"], settings["out_features"]
+        linear = nn.utils.skip_init(nn.Linear, *shape, settings.get("bias", True))
         linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
         return nn.Sequential(linear, getattr(nn, activation)()).requires_grad_(False)

@@ -13,6 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from fastbert.errors import InputError, first_line, require
 from fastbert.model.families import FAMILIES, Family, Steps, embedding_parts, family_of, output_layer
+from fastbert.model.randomness import own_random_numbers
 from fastbert_kernels.varlen_attention.launch import MAX_HEAD_SIZE
 
 Head = Literal[
@@ -107,9 +108,11 @@ def saved_head(config: Any) -> Head | None:
     return next((head for head in get_args(Head) if architecture.endswith(head)), None)
 
 
-def load_model(stock_class: Any, name: str, config: Any, **options: Any) -> tuple[Any, set[str]]:
+def load_model(
+    stock_class: Any, name: str, config: Any, generator: torch.Generator | None = None, **options: Any
+) -> tuple[Any, set[str]]:
     """The model in fp32, and the names of the head's parameters that had to start from random values."""
-    with _reading(name):
+    with _reading(name), own_random_numbers(generator or torch.Generator()):
         # On a GPU, transformers would otherwise fetch a GELU from the hub and run it.
         model, report = stock_class.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, use_kernels=False, **options
@@ -122,10 +125,10 @@ def load_model(stock_class: Any, name: str, config: Any, **options: Any) -> tupl
     return model, fresh
 
 
-def reset_head(model: Any) -> None:
+def reset_head(model: Any, generator: torch.Generator | None = None) -> None:
     """Draw the head's last linear map anew: one for other labels can have the same shape."""
     layer = output_layer(model)
-    torch.nn.init.normal_(layer.weight, std=model.config.initializer_range)
+    torch.nn.init.normal_(layer.weight, std=model.config.initializer_range, generator=generator)
     torch.nn.init.zeros_(layer.bias)
 
 

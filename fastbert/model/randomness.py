@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from fastbert_kernels.dropout import drawing_from, own_generator
 
-TAKE_A_GENERATOR = {
-    *(torch.rand, torch.randn, torch.randint, torch.randperm, Tensor.normal_, Tensor.uniform_, Tensor.bernoulli_),
-    *(nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_),
-}
+# By name, since transformers puts functions of its own in torch.nn.init while it draws a model's weights.
+TAKE_A_GENERATOR = {"rand", "randn", "randint", "randperm", "normal_", "uniform_", "bernoulli_", "kaiming_uniform_"}
 
 
 class _Redirect(TorchFunctionMode):
@@ -29,7 +27,7 @@ class _Redirect(TorchFunctionMode):
             # What torch's own dropout does on a CPU, which takes no generator.
             kept = 1 - kwargs["p"]
             return args[0] * torch.empty_like(args[0]).bernoulli_(kept, generator=self.generator).div_(kept)
-        if function in TAKE_A_GENERATOR and kwargs.get("generator") is None:
+        if getattr(function, "__name__", None) in TAKE_A_GENERATOR and kwargs.get("generator") is None:
             kwargs = kwargs | {"generator": self.generator}
         return function(*args, **kwargs)
 

@@ -19,6 +19,7 @@ from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_di
 from fastbert.errors import InputError, require
 from fastbert.model import loading
 from fastbert.model.initialization import start_from_neighbours
+from fastbert.model.randomness import own_random_numbers
 from fastbert.tables.labelled.options import Options
 from fastbert.tasks.pretraining import Scoring, Training
 from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint
@@ -82,11 +83,12 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
     Options(pretrained=True).save(config)
     note_corpora(config, (cutter.documents for cutter in training.stream.cutters))
     contents = tokenizer_fingerprint(tokenizer)
-    torch.default_generator.manual_seed(settings.seed)
+    generator = torch.Generator().manual_seed(settings.seed)
     if new:
-        model = BertForPreTraining(config)
+        with own_random_numbers(generator):
+            model = BertForPreTraining(config)
     else:
-        model, fresh = loading.load_model(loading.model_class(config, "PreTraining"), name, config)
+        model, fresh = loading.load_model(loading.model_class(config, "PreTraining"), name, config, generator)
         contents |= model_fingerprint(name, model, fresh)
         if fresh:
             log.info("--model %s lacks %s, which start from random values", name, ", ".join(sorted(fresh)))
@@ -95,7 +97,7 @@ def start_training(name: str, corpora: Sequence[Corpus], settings: ExampleSettin
             loading.lengthen(model, settings.seq_len)
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(settings.nsp or not key.startswith(loading.next_sentence_prefixes(model)))
-    return Start(model, training, contents)
+    return Start(model, training, contents, generator=generator)
 
 
 def tokenizer_to_save(name: str, corpus: Corpus, config: Any, seq_len: int) -> Any:
@@ -108,13 +110,16 @@ def tokenizer_to_save(name: str, corpus: Corpus, config: Any, seq_len: int) -> A
     return tokenizer
 
 
-def count_neighbours(model: Any, corpora: Sequence[Corpus], seed: int) -> None:
+def count_neighbours(
+    model: Any, corpora: Sequence[Corpus], seed: int, generator: torch.Generator | None = None
+) -> None:
     """--init neighbours. It reads the training stream, so no held-out text is counted."""
     log.info("counting neighbours for the first weights")
     stream = ExampleStream(corpora, "train", ExampleSettings(seq_len=COUNTED_LENGTH, nsp=False, seed=seed))
     rows = stream.take(np.arange(min(COUNTED_ROWS, stream.epoch_size)))
     rows.input_ids[rows.label_rows] = rows.labels
-    start_from_neighbours(model, torch.from_numpy(rows.input_ids), corpora[0].tokenizer.all_special_ids)
+    with own_random_numbers(generator or torch.Generator()):
+        start_from_neighbours(model, torch.from_numpy(rows.input_ids), corpora[0].tokenizer.all_special_ids)
 
 
 def save_usual_dropout(model: Any) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils import cached_file
 
+from fastbert.data.heldout import plain
 from fastbert.data.settings import Split
 from fastbert.errors import require
 from fastbert.model import loading
-from fastbert.tables.labelled.heldout import plain
 from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.choice import Choice
@@ -50,6 +50,8 @@ class Start(NamedTuple):
     heldout: Any = None
     """The task of the rows that were set aside, if any were."""
     head_kept: bool = False
+    generator: torch.Generator | None = None
+    """That of the first weights, for drawing more."""
 
 
 def objective_of(config: Any) -> type[Objective]:
@@ -125,14 +127,14 @@ def start_training(
     scored = [records[row] for row in sorted(held)]
     heldout = Task(objective, scored, _read_as(training, source.heldout_part())) if held else None
     source.options.save(config)
-    torch.default_generator.manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     model, fresh = loading.load_model(
-        loading.model_class(config, kind.head), name, config, ignore_mismatched_sizes=True
+        loading.model_class(config, kind.head), name, config, generator, ignore_mismatched_sizes=True
     )
     contents = model_fingerprint(name, model, fresh) | tokenizer_fingerprint(splitter.tokenizer)
     announce(head, earlier, config, name)
     if not head.kept:
-        loading.reset_head(model)
+        loading.reset_head(model, generator)
     tokenize_as_trained(splitter.tokenizer, seq_len, loading.usable_positions(config), words=kind is Tag)
     return Start(model, training, contents, heldout, head.kept)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fastbert.data import heldout
+from fastbert.data.heldout import Trained
+from fastbert.data.released_heldout import tenth_by_label
 from fastbert.errors import InputError, require
-from fastbert.tables.labelled import heldout
-from fastbert.tables.labelled.heldout import Trained
 from fastbert.tables.labelled.labels import label_key
-from fastbert.tables.labelled.released_heldout import tenth_by_label
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.qa import QA
 from fastbert.tasks.regress import Regress

@@ -193,6 +193,7 @@ class Task:
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         """If any output is not finite, no score is."""
         ordered = self.in_order(outputs)
-        if ordered.isfinite().all():
+        # NaN reaches both ends, and no mask as large as the outputs is made.
+        if not ordered.numel() or torch.stack(ordered.aminmax()).isfinite().all():
             return self.objective.scores(self.examples, ordered) | {"loss": self._mean_loss(ordered)}
         return dict.fromkeys([*self.objective.scores(self.examples, torch.zeros_like(ordered)), "loss"], math.nan)

@@ -209,9 +209,8 @@ class Loop:
         engine, ranks, device = self.engine, self.ranks, self.ranks.device
         # Dropout is a function of the step and the rank, so a checkpoint needs no generator state.
         seed = np.random.SeedSequence([self.settings.seed, self.start.steps_before + self.step, ranks.rank])
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
-        losses = engine.step(share.batches, self.settings.learning_rate(self.step, self.job.steps))
+        rate = self.settings.learning_rate(self.step, self.job.steps)
+        losses = engine.step(share.batches, rate, int(seed.generate_state(1, np.uint64)[0]))
         # A signal may reach only one rank. It travels with the losses, so that all stop at the same step.
         asked = bool(self.request.poll())
         self.stopping |= asked and ranks.count == 1
@@ -331,4 +330,7 @@ def train(job: Job, settings: TrainSettings, ranks: Ranks) -> dict[str, float]:
         if (results := ranks.on_leader(lambda: folder.finished(bool(job.selection)))) is not None:
             log.info("%s is already finished", folder.path)
             return results
+        if ranks.device.type == "cuda":
+            # Each step seeds it, as CUDA graphs draw from no other.
+            cleanup.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(ranks.device), ranks.device)
         return Loop(job, settings, ranks, folder, cleanup).run()

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from fastbert.tables.labelled import heldout
-from fastbert.tables.labelled.released_heldout import tenth_by_label
+from fastbert.data import heldout
+from fastbert.data.released_heldout import tenth_by_label
 
 
 def keys_of(rows, names=()):
