@@ -111,7 +111,8 @@ def window_examples(records: Sequence[Texts], source: TaskSource, splitter: Spli
     def sequences() -> Iterator[Segments]:
         ids = splitter.ids(text for record in records for text in record.texts)
         for record in records:
-            segments: list[Sequence[int]] = [next(ids) for _ in record.texts][: len(_read(record))]
+            segments: list[Sequence[int]] = [next(ids) for _ in record.texts]
+            segments = segments[: len(_read(record))]
             room, longer = splitter.room(len(segments)), int(len(segments[-1]) > len(segments[0]))
             if len(segments) == 2:
                 if len(segments[1 - longer]) > room // 2:

@@ -171,11 +171,6 @@ def lengthen(model: Any, positions: int) -> None:
     table.num_embeddings = config.max_position_embeddings = len(rows)
 
 
-def inner_width(config: Any) -> int:
-    """Of a layer's feed-forward block."""
-    return getattr(config, FAMILIES[config.model_type].inner_width)
-
-
 def set_dropout(config: Any, rate: float) -> None:
     """Every rate of the encoder and the heads. A rate of None already follows the others."""
     for setting in FAMILIES[config.model_type].dropouts:
