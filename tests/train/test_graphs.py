@@ -145,7 +145,7 @@ def test_a_faulty_graph_is_never_trusted_and_the_run_goes_on(fault, monkeypatch,
         batch, figures = first.map(lambda x, turn=turn: (x + turn) % 50 if x is first.input_ids else x), []
         for engine in (captured, plain):
             torch.manual_seed(turn)
-            figures.append((engine.step([batch], 1e-3), engine.grad_norm))
+            figures.append((engine.step([batch], 1e-3 / (1 + turn)), engine.grad_norm))
         assert_same(*figures)
     reason = "its capture failed" if fault is wait_for_the_device else "a replay gave other values"
     assert caplog.text.count(f"training runs without CUDA graphs from here on, since {reason}") == 1
