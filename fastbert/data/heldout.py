@@ -5,21 +5,22 @@ side as the file grows, whatever the order.
 """
 
 import hashlib
+import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from textwrap import wrap
+from typing import NamedTuple
 
-# A key's upper half ranks it, and its lower half tells it from others.
-HALF_BITS = 24
-TENTH = (1 << 2 * HALF_BITS) // 10
+KEY_BYTES = 6
+TENTH = 256**KEY_BYTES // 10
 # A label with this many different texts is always scored.
 FEW = 5
 # A group with more of the rows than this is too much for training to lose.
 GIANT_SHARE = 0.25
-SAMPLED_KEYS = 128
+KEPT_SLOTS = 1536
+# Data is known again if this many standard deviations more of its keys match a sketch than chance gives.
+BEYOND_CHANCE = 4
 NOT_LETTERS = re.compile(r"[\W_]+")
 QUERY = re.compile("query|question", re.IGNORECASE)
 
@@ -55,7 +56,7 @@ def row_keys(rows: Sequence[Sequence[str]], column: int) -> list[int]:
         if pair[::-1] in pairs and len(leaders := sorted(set(map(leader, pair)))) == 2:
             joined[leaders[1]] = leaders[0]
     queries = (leader("\n".join(sorted(row[1:])) if column else row[0]) for row in rows)
-    return [int.from_bytes(_digest(query)[: HALF_BITS // 4]) for query in queries]
+    return [int.from_bytes(_digest(query)[:KEY_BYTES]) for query in queries]
 
 
 def _digest(text: str) -> bytes:
@@ -87,33 +88,67 @@ def data_digest(keys: Sequence[int], labels: Sequence[Collection[str]]) -> str:
     return _digest(ascii(sorted(zip(keys, map(sorted, labels), strict=True)))).hex()
 
 
-@dataclass(frozen=True)
-class Trained:
-    """Which data a model was trained on, and how it was split. Its size is fixed, and it holds no text."""
+class Sketch(NamedTuple):
+    """A Bloom filter that is crowded on purpose: about a fifth of all texts match it, so a match confirms no guess."""
+
+    slots: int
+    """A power of two, so that sketches of nearly the same rows agree, and say no more together than alone."""
+    marks: int
+    """A bit for each of the first KEPT_SLOTS. Of a key whose slot is beyond them, nothing is known."""
+
+    @classmethod
+    def of(cls, keys: Collection[int]) -> "Sketch":
+        slots = 1 << (3 * len(keys)).bit_length()
+        return cls(slots, sum(1 << slot for slot in {key % slots for key in keys} if slot < KEPT_SLOTS))
+
+    def __str__(self) -> str:
+        return f"{self.slots:x}:{self.marks:x}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Sketch":
+        slots, marks = (int(part, 16) for part in text.split(":"))
+        return cls(max(slots, 1), marks)
+
+    @property
+    def chance(self) -> float:
+        return self.marks.bit_count() / min(self.slots, KEPT_SLOTS)
+
+    def covers(self, key: int) -> bool:
+        return key % self.slots < KEPT_SLOTS
+
+    def rules_out(self, key: int) -> bool:
+        return self.covers(key) and not self.marks >> key % self.slots & 1
+
+
+class Trained(NamedTuple):
+    """Which data a model was trained on, and how it was split. Its size is bounded, and it confirms no single row."""
 
     data: str
     split: str
     column: int
-    sample: str
-    """The lower halves of the lowest keys that were trained on, by which changed data is known again."""
-    below: int
-    """The sample is complete for the upper halves below this. After a split that covers all of the tenth."""
+    tenth: Sketch
+    """Of the keys that were trained on although they are of the lowest tenth. After a split there are few or none."""
+    rest: Sketch
 
     @classmethod
     def on(cls, keys: Iterable[int], data: str, split: str, column: int) -> "Trained":
-        lowest = sorted(set(keys))[: SAMPLED_KEYS + 1]
-        below = lowest[-1] >> HALF_BITS if len(lowest) > SAMPLED_KEYS else 1 << HALF_BITS
-        return cls(data, split, column, "".join(sorted(_tag(x) for x in lowest if x >> HALF_BITS < below)), below)
+        keys = set(keys)
+        tenth = {key for key in keys if key < TENTH}
+        return cls(data, split, column, Sketch.of(tenth), Sketch.of(keys - tenth))
 
-    def seen(self, keys: Iterable[int]) -> set[int]:
-        """Those that it was trained on, and if that shows them to be the same data, all that it cannot rule out."""
-        keys, sample = set(keys), set(wrap(self.sample, HALF_BITS // 4))
-        known = {key for key in keys if key >> HALF_BITS < self.below}
-        found = {key for key in known if _tag(key) in sample}
-        # Different data sets share a few common texts.
-        same_data = found and 20 * len(found) >= min(len(known), len(sample))
-        return found | (keys - known) if same_data else found
+    def stored(self) -> dict[str, str | int]:
+        return self._asdict() | {"tenth": str(self.tenth), "rest": str(self.rest)}
 
+    @classmethod
+    def load(cls, stored: dict[str, str]) -> "Trained":
+        tenth, rest = Sketch.parse(stored["tenth"]), Sketch.parse(stored["rest"])
+        return cls(stored["data"], stored["split"], int(stored["column"]), tenth, rest)
 
-def _tag(key: int) -> str:
-    return f"{key % (1 << HALF_BITS):0{HALF_BITS // 4}x}"
+    def seen(self, keys: Iterable[int], data: str | None = None) -> set[int]:
+        """If the keys or their `data` digest show them to be of the same data, all that it cannot rule out."""
+        sketches = {key: self.tenth if key < TENTH else self.rest for key in keys}
+        possible = {key for key, sketch in sketches.items() if not sketch.rules_out(key)}
+        chances = {key: sketch.chance for key, sketch in sketches.items() if sketch.covers(key)}
+        excess = sum((key in possible) - chance for key, chance in chances.items())
+        deviation = math.sqrt(sum(chance * (1 - chance) for chance in chances.values()))
+        return possible if data == self.data or excess > BEYOND_CHANCE * deviation else set()

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -29,9 +28,8 @@ log = logging.getLogger(__name__)
 
 def history(config: Any) -> list[Trained]:
     try:
-        stored = getattr(config, TRAINED_ON, [])
-        return [Trained(**{name: kind(x[name]) for name, kind in Trained.__annotations__.items()}) for x in stored]
-    except (TypeError, KeyError, ValueError) as error:
+        return list(map(Trained.load, getattr(config, TRAINED_ON, [])))
+    except (TypeError, KeyError, ValueError, AttributeError) as error:
         raise InputError(f"--model has a damaged {TRAINED_ON} in its config.json: remove it") from error
 
 
@@ -58,7 +56,7 @@ class Rows:
 
     def _seen(self, trained: Trained) -> set[int]:
         keys = self.keys if trained.column == self.column else heldout.row_keys(self.texts, trained.column)
-        seen = trained.seen(keys)
+        seen = trained.seen(keys, self.digest)
         return {row for row, key in enumerate(keys) if key in seen}
 
     def warn_if_seen(self, advice: str) -> None:
@@ -107,4 +105,4 @@ class Rows:
         """Notes in the config that the model is trained on all the other rows."""
         keys = (key for row, key in enumerate(self.keys) if row not in held)
         now = Trained.on(keys, self.digest, split if held else NO_SPLIT, self.column)
-        setattr(config, TRAINED_ON, [asdict(x) for x in [*(x for x in self.history if x != now), now]])
+        setattr(config, TRAINED_ON, [x.stored() for x in [*(x for x in self.history if x != now), now]])

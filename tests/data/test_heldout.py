@@ -49,6 +49,7 @@ def test_a_model_is_never_scored_on_a_giant_that_it_trained_on_before_the_corpus
     grown = corpus_of(tmp_path / "grown", [giant, *DOCUMENTS[:150]])
     (moved,) = set(texts(small, "train")) & set(texts(grown))
     model = start_training("tiny", [small], ExampleSettings(nsp=False), None).model
+    assert [len(noted.split()) for noted in model.config.fastbert_corpora.values()] == [1]
     for corpus, wanted in ((small, texts(small)), (grown, sorted(set(texts(grown)) - {moved}))):
         (cutter,) = scoring_data([corpus], "heldout", 32, False, 9, model.config).stream.cutters
         assert texts_of(cutter.documents) == wanted

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from statistics import mean
 
 import pytest
 
@@ -69,10 +70,21 @@ def test_one_query_is_split_by_its_passages_and_one_common_text_is_trained_on():
 def test_a_models_record_knows_its_rows_again_and_no_others(size):
     old, new = (keys_of([(f"{word} {n}", "a") for n in range(size)]) for word in ("old", "new"))
     everything = heldout.Trained.on(old, "", "none", 0)
-    assert not everything.seen(new) and len(everything.sample) <= 768
+    assert not everything.seen(new) and len(f"{everything.tenth.marks:x}{everything.rest.marks:x}") <= 768
     assert everything.seen(old + new) >= set(old) and everything.seen(old[::5]) == set(old[::5])
     tenth = {key for key in old + new if key < heldout.TENTH}
     assert not heldout.Trained.on(set(old) - tenth, "", "a tenth by hash", 0).seen(old + new) & tenth
+
+
+@pytest.mark.parametrize("size", [1, 3, 50, 400, 20_000])
+def test_a_models_record_confirms_no_guessed_row(size):
+    old = keys_of([(f"old {n}", "a") for n in range(size)])
+    guesses = keys_of([(f"guess {n}", "a") for n in range(20_000)])
+    stored = heldout.Trained.on(old, "digest", "none", 0).stored()
+    record = heldout.Trained.load(stored)
+    assert not any(record.seen([key]) for key in old[:500]) and record.seen(old, "digest") == set(old)
+    for sketch in (sketch for sketch in (record.tenth, record.rest) if sketch.marks):
+        assert mean(not sketch.rules_out(key) for key in guesses if sketch.covers(key)) > 0.1
 
 
 def test_earlier_releases_held_out_a_tenth_of_each_label():

@@ -1,7 +1,7 @@
 """Keeps documents that a model was trained on out of its held-out scores.
 
-A corpus that is small, or has a giant document, departs from the rule by which documents are held out. Once it has
-grown, it may hold out one that it had for training. So a model notes such a corpus's longest training documents.
+A corpus departs from the rule by which documents are held out if it has a giant document, or too few to train on. Once
+it has grown, it may hold out one that it had for training. So a model notes such documents, and no others.
 """
 
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbert.data.corpus.heldout import FEWEST_DOCUMENTS_A_SPLIT, GIANT_SHARE
 from fastbert.data.ragged import ranges
 from fastbert.data.sampling.documents import Documents
 from fastbert.data.sampling.hashing import draw
@@ -36,12 +37,22 @@ def _noted(config: Any) -> dict[str, str]:
     return noted
 
 
+def _may_change_sides(training: Documents) -> np.ndarray:
+    """Their numbers. In format 1, which had another rule, any may, and the longest stand for all."""
+    manifest = training.corpus.manifest
+    longest = np.arange(max(training.count - NOTED_DOCUMENTS, 0), training.count)
+    if manifest.heldout_by_rule:
+        return longest[:0]
+    if manifest.version == 1 or training.count <= FEWEST_DOCUMENTS_A_SPLIT:
+        return longest
+    starts, ends = training.extents(longest)
+    return longest[ends - starts > GIANT_SHARE * manifest.tokens]
+
+
 def note_corpora(config: Any, training: Iterable[Documents]) -> None:
     noted = dict(_noted(config))
     for documents in training:
-        corpus = documents.corpus
-        key, longest = corpus.fingerprint[:16], np.arange(max(documents.count - NOTED_DOCUMENTS, 0), documents.count)
-        hashes = [] if corpus.manifest.heldout_by_rule else _hashes(documents, longest)
+        key, hashes = documents.corpus.fingerprint[:16], _hashes(documents, _may_change_sides(documents))
         noted[key] = " ".join(sorted({*noted.get(key, "").split(), *hashes}))
     setattr(config, CORPORA, noted)
 
