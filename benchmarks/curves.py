@@ -90,12 +90,14 @@ def train(name: str, settings: PretrainSettings, workload: Workload, corpus: Cor
     from fastbert.train.ranks import join_ranks
 
     join_ranks()
-    model, training, *_ = setup.start_training(settings.model, [corpus], settings, settings.dropout)
+    begun = setup.start_training(settings.model, [corpus], settings, settings.dropout)
+    model, training = begun.model, begun.training
+    torch.manual_seed(settings.seed)
     heldout = setup.scoring_data([corpus], "heldout", settings.seq_len, True, settings.eval_count)
     scored = on_device(padded(heldout.stream.take(np.arange(heldout.count))))
     labels, judge, start = scored.pop("labels"), copy.deepcopy(model).to(DEVICE).eval(), now()
     if settings.init == "neighbours":
-        setup.count_neighbours(model, [corpus], settings.seed)
+        setup.count_neighbours(model, [corpus], settings.seed, begun.generator)
     seconds = now() - start
     system: System = (
         stock.Eager(model, workload) if name == "eager" else ours.OnEngine(model, workload, beta2=settings.beta2)

@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fastbert.cli import keep_freed_memory
 from fastbert.errors import InputError, first_line
 
 Row = dict[str, Any]
@@ -108,6 +109,8 @@ class Process:
 
 
 def _work(part: Part, descriptor: int) -> None:
+    # As the fastbert command does. It helps every system that this process times alike.
+    keep_freed_memory()
     # A module that cannot be imported is reported by `rows`.
     with contextlib.suppress(Exception):
         part.load()

@@ -40,7 +40,7 @@ HOST_JOBS = {
     "infer": "infer-4-narrow",
     "infer-1": "infer-1-narrow",
 }
-HOST_CASES = {"engine": 1 / 2, "engine-graphs": 1 / 10, "deepspeed": None, "deepspeed-graphs": None, "dropin": 2 / 3}
+HOST_CASES = {"engine": 1 / 2, "engine-graphs": 1 / 10, "deepspeed": None, "deepspeed-graphs": None, "dropin": 4 / 5}
 
 # `narrow` has BERT-base's layers, and so its launches, with next to no arithmetic.
 _SIZE = "narrow|tiny|mini|small|medium|base|large"

@@ -1,4 +1,7 @@
-"""Fast BERT. The names below load on first use, so that the command line starts without importing torch."""
+"""Fast BERT. The model is in `model/bert.py`, and the commands are in `api.py`.
+
+The names below load on first use, so that the command line starts without importing torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

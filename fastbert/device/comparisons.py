@@ -174,7 +174,7 @@ class Comparisons:
         layouts = AttentionLayout.of(sequences), AttentionLayout.of(sequences, Rows(rows, self.sequences(read)))
         x, grad = (self.rows(count, work.shape.width).to(self.stream_dtype) for count in (sum(lengths), len(rows)))
         with dropout.drawing_from(self.generator):
-            seeds = draw_seeds(work.block, 2, self.device)
+            seeds = draw_seeds(work.block, [self.random_layer(dropping=True).settings] * 2, self.device)
 
         def by_kernels(layer: Layer, training: bool) -> list[Tensor]:
             hidden = Hidden(leaf := x.detach().requires_grad_(training))
@@ -193,7 +193,7 @@ class Comparisons:
             named = mapped(lambda _: weights.pop(0), layer.weights)
             with torch.autocast(self.device.type, self.dtype, work.autocast):
                 for layout, own_seeds in zip(layouts, seeds, strict=True):
-                    plain = list(map(ops_with_kernel_masks, own_seeds)) if own_seeds else [PLAIN_OPS] * len(named)
+                    plain = [PLAIN_OPS if seed is None else ops_with_kernel_masks(seed) for seed in own_seeds]
                     out = reference_layer(layer.block, named, layer.settings, out, None, layout, plain)
             return [out, *(torch.autograd.grad(out, leaves, grad.to(dtype)) if training else ())]
 

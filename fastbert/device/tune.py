@@ -50,7 +50,7 @@ def _layer_pass(work: Work, sequences: int) -> tuple[Phases, int]:
     layer, layout = inputs.random_layer(dropping=True), AttentionLayout.of(inputs.sequences(lengths))
     x = inputs.rows(sum(lengths), work.shape.width)
     with dropout.drawing_from(inputs.generator):
-        (seeds,) = draw_seeds(work.block, 1, work.device)
+        (seeds,) = draw_seeds(work.block, [layer.settings], work.device)
 
     def phases() -> Iterator[object]:
         yield run_layer(layer, Hidden(x), layout, seeds).x.backward(x)

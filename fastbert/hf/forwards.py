@@ -16,6 +16,7 @@ from fastbert.hf.padded import Encoded, encode_padded, tokens_of
 from fastbert.model import bert
 from fastbert.model.batch import IGNORED
 from fastbert.model.families import Family, family_of, resolve, task_steps
+from fastbert.model.randomness import Draws
 
 
 class Base(DropIn):
@@ -96,10 +97,10 @@ class MaskedLMHead(DropIn):
     """Whether training with labels computes every token's logits with the loss, and not only when they are read."""
 
     def fused_forward(self, call: Call) -> ModelOutput:
-        inputs = dict(call)
+        inputs, draws = dict(call), Draws(tokens_of(call).device)
         encoded, loss, logits = self.predict(call, _token_labels(call))
         fields = {"loss": loss, "logits": logits, "hidden_states": encoded.hidden_states}
-        return with_late_logits(outputs.MaskedLMOutput, fields, "logits", self, inputs)
+        return with_late_logits(outputs.MaskedLMOutput, fields, "logits", self, inputs, draws)
 
     def predict(self, call: Call, labels: Tensor | None, first: bool = False) -> tuple[Encoded, Any, Any]:
         """The encoder's output, the masked-LM loss, and the logits unless the loss is all that is wanted."""
@@ -119,7 +120,8 @@ class MaskedLMHead(DropIn):
 
 class PreTrainingHeads(MaskedLMHead):
     def fused_forward(self, call: Call) -> ModelOutput:
-        inputs, labels, order = dict(call), _token_labels(call), call.pop("next_sentence_label", None)
+        inputs, draws = dict(call), Draws(tokens_of(call).device)
+        labels, order = _token_labels(call), call.pop("next_sentence_label", None)
         encoded, loss, logits = self.predict(call, None if order is None else labels, first=True)
         order_logits = bert.next_sentence_logits(self, encoded.first_rows())
         fields = {
@@ -130,7 +132,7 @@ class PreTrainingHeads(MaskedLMHead):
         }
         stock_module = sys.modules[self.stock_forward.__module__]
         output_class = getattr(stock_module, f"{family_of(self).name}ForPreTrainingOutput")
-        return with_late_logits(output_class, fields, "prediction_logits", self, inputs)
+        return with_late_logits(output_class, fields, "prediction_logits", self, inputs, draws)
 
 
 class Discriminator(DropIn):

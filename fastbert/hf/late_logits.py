@@ -1,16 +1,16 @@
 """Masked-LM logits that training skips, and that are computed after all if somebody reads them."""
 
-from collections.abc import Sequence
 from dataclasses import fields as dataclass_fields
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastbert.hf.support import has_hooks
+from fastbert.model.families import family_of, resolve
 from fastbert.model.internals import is_replica, version_of
-from fastbert_kernels.launch import norm_of_each
+from fastbert.model.randomness import Draws
 
 REMEDY = "set model.output_logits = True, or pass output_logits=True, to have them computed with the loss"
 
@@ -18,22 +18,28 @@ REMEDY = "set model.output_logits = True, or pass output_logits=True, to have th
 class LateLogits:
     """Stands among an output's items, where Accelerate and DDP hand it on untouched."""
 
-    def __init__(self, model: Any, inputs: dict[str, Any], name: str) -> None:
-        self.model, self.inputs, self.name = model, inputs, name
-        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
-        self.tensors, self.fingerprint = tensors, _fingerprint(model, tensors)
-        self.with_grad, device = torch.is_grad_enabled(), tensors[0].device.type
+    def __init__(self, model: Any, inputs: dict[str, Any], name: str, loss: Tensor, draws: Draws) -> None:
+        self.model, self.inputs, self.name, self.draws = model, inputs | {"return_dict": True}, name, draws
+        self.versions, self.witness = self._versions(), _witness(model, loss)
+        self.with_grad, device = torch.is_grad_enabled(), loss.device.type
         device = device if torch.amp.is_autocast_available(device) else "cpu"
         self.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
+    def _versions(self) -> list[object]:
+        return [version_of(value) for value in self.inputs.values() if isinstance(value, Tensor)]
+
     def compute(self) -> Tensor:
-        (versions, norms), (old_versions, old_norms) = _fingerprint(self.model, self.tensors), self.fingerprint
-        if versions != old_versions or not all(map(torch.equal, norms, old_norms)):
-            raise RuntimeError(f"training skipped the logits, and the weights or inputs have changed since: {REMEDY}")
-        # Who reads them once will do so again, and one pass is quicker than two.
-        self.model.output_logits = True
         with torch.set_grad_enabled(self.with_grad), torch.autocast(*self.autocast):
-            return self.model.forward(**self.inputs | {"output_logits": True, "return_dict": True})[self.name]
+            # Not every change to a weight leaves a mark on it. So the loss is computed again, with the same dropout.
+            with self.draws.repeated():
+                again = self.model.forward(**self.inputs | {"output_logits": False}).loss
+            if self._versions() != self.versions or not torch.equal(_witness(self.model, again), self.witness):
+                raise RuntimeError(
+                    f"training skipped the logits, and the weights or inputs have changed since: {REMEDY}"
+                )
+            # Who reads them once will do so again, and one pass is quicker than three.
+            self.model.output_logits = True
+            return self.model.forward(**self.inputs | {"output_logits": True})[self.name]
 
     def __repr__(self) -> str:
         return f"<logits that training skipped: read them from the output by name, or {REMEDY}>"
@@ -49,12 +55,12 @@ class LateLogits:
         raise TypeError(f"training skipped the logits: {REMEDY}")
 
 
-def _fingerprint(model: nn.Module, inputs: list[Tensor]) -> tuple[list[object], Sequence[Tensor]]:
-    """Fused optimizers and writes to `.data` leave a weight's version as it was, so its norm is taken too."""
-    weights = list(model.parameters())
-    with torch.no_grad():
-        norms = norm_of_each([weight for weight in weights if weight.is_floating_point()])
-    return [(id(tensor), version_of(tensor)) for tensor in (*inputs, *weights)], norms
+def _witness(model: Any, loss: Tensor) -> Tensor:
+    """The loss, and the decoder's first row: a shift of all its rows would change the logits and not the loss."""
+    decoder = resolve(model, family_of(model).masked_lm[-1])
+    return torch.cat(
+        [values.detach().reshape(-1) for values in (loss, *(weight[0] for weight in decoder.parameters()))]
+    )
 
 
 @cache
@@ -99,10 +105,13 @@ def _late_class(stock: Any, name: str) -> Any:
     return Late
 
 
-def with_late_logits(output_class: Any, fields: dict[str, Any], name: str, model: Any, inputs: dict[str, Any]) -> Any:
-    """The output of `model` for `inputs`. If its field `name` is None, reading that gives the logits or the remedy."""
+def with_late_logits(
+    output_class: Any, fields: dict[str, Any], name: str, model: Any, inputs: dict[str, Any], draws: Draws
+) -> Any:
+    """The output of `model` for `inputs`, which began at `draws`. A field `name` of None is computed when read."""
     if fields[name] is not None:
         return output_class(**fields)
     # nn.DataParallel and ZeRO-3 read every item of an output, and a second pass would miss what a hook did to it.
     repeatable = not is_replica(model) and not has_hooks(model)
-    return _late_class(output_class, name)(**fields | {name: LateLogits(model, inputs, name) if repeatable else None})
+    late = LateLogits(model, inputs, name, fields["loss"], draws) if repeatable else None
+    return _late_class(output_class, name)(**fields | {name: late})

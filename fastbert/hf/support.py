@@ -29,7 +29,7 @@ _hooks_in = itemgetter(*HOOKS)
 # Replicas and `functional_call` have plain tensors. Subclasses, such as quantized weights, must be called.
 WEIGHTS = (nn.Parameter, Tensor)
 # Attention has the first. An activation is a child module, unless a user has put a function in its place.
-EDITABLE = frozenset(["scaling", "intermediate_act_fn", "transform_act_fn", "activation"])
+EDITABLE = ("scaling", "intermediate_act_fn", "transform_act_fn", "activation")
 
 EMBEDDED = ("input_ids", "token_type_ids", "task_type_ids", "position_ids", "inputs_embeds")
 OWN_ARGUMENTS = ("output_logits", "use_transformers", "skip_padding", "first_only")
@@ -110,15 +110,16 @@ def check_known(module: nn.Module, known: Container[type] = KNOWN) -> None:
 def must_call(children: Mapping[str, Any]) -> set[nn.Module]:
     """The leaves among and under `children` that do more than apply their weights, and every module that holds one."""
     found: set[Any] = set()
+    first, second, third, fourth = HOOKS
     for name, child in children.items():
         if child is None:
             continue
         state, kind = child.__dict__, LEAVES.get(name)
-        changed = "forward" in state or any(_hooks_in(state))
+        changed = "forward" in state or state[first] or state[second] or state[third] or state[fourth]
         if kind is None:
             if changed or type(child) not in KNOWN:
                 check_known(child)
-            if not EDITABLE.isdisjoint(state):
+            if not state.keys().isdisjoint(EDITABLE):
                 _check_edits(state)
             if (below := state[CHILDREN]) and (inner := must_call(below)):
                 found |= {child, *inner}

@@ -5,6 +5,10 @@ modules, under their names, and `families.py` says where. Sequences lie end to e
 
     T tokens    S sequences    R rows that a head reads, of the T
     H width     A heads        D head size, H / A                    I inner width    V vocabulary
+
+A layer is written out in `layer_by_modules`. Usually `run_layer` computes the same from the weights alone: on a GPU by
+`fastbert_kernels/blocks/bert/fused.py`, which has the forward, the backward and what is saved, and on a CPU by
+`reference.py` beside it.
 """
 
 from collections import deque
@@ -32,7 +36,7 @@ from fastbert.model.internals import recompute_function
 from fastbert.model.randomness import checkpointed, heads_dropout
 from fastbert_kernels import Sequences, add_layer_norm, cross_attention, embed_layer_norm, linear_cross_entropy
 from fastbert_kernels.blocks.bert.block import BERT
-from fastbert_kernels.blocks.fused_layer import Hidden, Layer, draw_seeds, drops, run_layer
+from fastbert_kernels.blocks.fused_layer import Hidden, Layer, draw_seeds, run_layer
 from fastbert_kernels.sequences import AttentionLayout, Rows
 
 
@@ -82,11 +86,7 @@ def embed_at(base_model: Any, ids: Tensor, positions: Tensor, segments: Tensor) 
 
 
 def layer_by_modules(parts: LayerParts, x: Tensor, layout: AttentionLayout, called: Container[nn.Module]) -> Tensor:
-    """A layer, [T, H] to [T, H], with each linear map called, as one that a user has replaced or wrapped must be.
-
-    Otherwise `run_layer` computes the same from the weights alone: on a GPU by `fastbert_kernels/blocks/bert/fused.py`,
-    which has the forward, the backward and what is saved, and on a CPU by `reference.py` beside it.
-    """
+    """A layer, [T, H] to [T, H], with each linear map called, as one that a user has replaced or wrapped must be."""
 
     def add_and_norm(out: Tensor, residual: Tensor, dropout: Any, norm: Any) -> Tensor:
         if norm in called or dropout in called:
@@ -106,7 +106,7 @@ def layer_by_modules(parts: LayerParts, x: Tensor, layout: AttentionLayout, call
 class WeightHolder(nn.Module):
     """Stands in the place of a layer whose weights it keeps, as the engine's flat parameters do."""
 
-    module: nn.Module
+    parts: LayerParts
 
     def forward(self, settings: Any, hidden: Hidden, layout: AttentionLayout, seeds: Any) -> Hidden:
         """`run_layer` on those weights."""
@@ -128,12 +128,13 @@ def layer_outputs(
     keep its values.
     """
     layers = list(layers_of(base_model))
-    parts = [parts_of(layer.module if isinstance(layer, WeightHolder) else layer) for layer in layers]
+    parts = [layer.parts if isinstance(layer, WeightHolder) else parts_of(layer) for layer in layers]
     settings = [() if layer in called else own.settings() for layer, own in zip(layers, parts, strict=True)]
-    seeds = draw_seeds(BERT, len(layers), x.device) if any(map(drops, settings)) else [None] * len(layers)
+    seeds = draw_seeds(BERT, settings, x.device)
+    usual_layout, last_layout = AttentionLayout.of(sequences, None, keys), AttentionLayout.of(sequences, rows, keys)
 
     def run(depth: int, x: Tensor, x_half: Tensor | None = None) -> Hidden:
-        layer, layout = layers[depth], AttentionLayout.of(sequences, rows if depth == len(layers) - 1 else None, keys)
+        layer, layout = layers[depth], last_layout if depth == len(layers) - 1 else usual_layout
         if isinstance(layer, WeightHolder):
             return layer(settings[depth], Hidden(x, x_half), layout, seeds[depth])
         if layer in called:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastbert.model.internals import children_of, weight_and_bias
 from fastbert_kernels.blocks.bert.block import BERT
 from fastbert_kernels.blocks.bert.weights import BlockWeights
 from fastbert_kernels.blocks.block import Block, LayerShape, Settings
@@ -163,18 +164,16 @@ class LayerParts(NamedTuple):
     @property
     def attention_dropout_p(self) -> float:
         """As in transformers, it follows its owner's mode and not its own."""
-        return self.attention.dropout.p if self.attention.training else 0.0
+        return children_of(self.attention)["dropout"].p if self.attention.training else 0.0
 
     def weights(self) -> list[BlockWeights]:
         """As the block names them. Q, K and V stay apart."""
-        query, key, value, merge = self.query, self.key, self.value, self.attention_output
-        up, down = self.intermediate, self.output
-        weight: Any = query.weight, key.weight, value.weight
-        bias: Any = query.bias, key.bias, value.bias
-        return [
-            BlockWeights(weight, bias, merge.weight, merge.bias, self.attention_norm.weight, self.attention_norm.bias),
-            BlockWeights(up.weight, up.bias, down.weight, down.bias, self.output_norm.weight, self.output_norm.bias),
-        ]
+        qkv = zip(weight_and_bias(self.query), weight_and_bias(self.key), weight_and_bias(self.value), strict=True)
+        attention = (*qkv, *weight_and_bias(self.attention_output), *weight_and_bias(self.attention_norm))
+        feed_forward = (
+            weight_and_bias(self.intermediate) + weight_and_bias(self.output) + weight_and_bias(self.output_norm)
+        )
+        return [BlockWeights._make(attention), BlockWeights._make(feed_forward)]
 
     def settings(self) -> list[Settings]:
         first_rate = dropout_rate(self.attention_output_dropout)
@@ -185,16 +184,20 @@ class LayerParts(NamedTuple):
 
 
 def parts_of(layer: Any) -> LayerParts:
-    if hasattr(attention := layer.attention, "q_lin"):
-        ffn = layer.ffn
-        projections = (attention.q_lin, attention.k_lin, attention.v_lin, attention.out_lin)
+    children = children_of(layer)
+    attention = children_of(children["attention"])
+    if "ffn" in children:
+        ffn = children_of(children["ffn"])
         return LayerParts(
-            attention, *projections, None, layer.sa_layer_norm, ffn.lin1, ffn.lin2, ffn.dropout, layer.output_layer_norm
+            *(children["attention"], attention["q_lin"], attention["k_lin"], attention["v_lin"]),
+            *(attention["out_lin"], None, children["sa_layer_norm"]),
+            *(ffn["lin1"], ffn["lin2"], ffn["dropout"], children["output_layer_norm"]),
         )
-    attention, merge, output = attention.self, attention.output, layer.output
+    qkv, merge, down = children_of(attention["self"]), children_of(attention["output"]), children_of(children["output"])
     return LayerParts(
-        *(attention, attention.query, attention.key, attention.value, merge.dense, merge.dropout, merge.LayerNorm),
-        *(layer.intermediate.dense, output.dense, output.dropout, output.LayerNorm),
+        *(attention["self"], qkv["query"], qkv["key"], qkv["value"]),
+        *(merge["dense"], merge["dropout"], merge["LayerNorm"]),
+        *(children_of(children["intermediate"])["dense"], down["dense"], down["dropout"], down["LayerNorm"]),
     )
 
 

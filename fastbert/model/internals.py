@@ -3,7 +3,7 @@
 Where one is gone, the answer here is the safe one. The kernels' are in `fastbert_kernels/launch.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -27,6 +27,18 @@ def can_read_modules() -> bool:
         getattr(probe, f"register_{kind}_hook")(print)
     hooked = all(vars(probe).get(key) and hasattr(torch_module, f"_global{key}") for key in HOOKS)
     return bool(hooked and vars(probe).get(CHILDREN) and PARAMETERS in vars(probe))
+
+
+def children_of(module: nn.Module) -> Mapping[str, Any]:
+    """Attributes would do, but a step reads 400 of them, and nn.Module finds each only after an exception."""
+    children = module.__dict__.get(CHILDREN)
+    return dict(module.named_children()) if children is None else children
+
+
+def weight_and_bias(module: Any) -> tuple[Tensor, Tensor]:
+    """The replicas of nn.DataParallel have them as plain attributes."""
+    own = module.__dict__.get(PARAMETERS, ())
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)
 
 
 def global_hooks() -> list[Any]:

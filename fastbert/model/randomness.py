@@ -1,7 +1,7 @@
 """A job's own random numbers on the CPU. torch's global generator belongs to the caller, and to its other threads."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -48,3 +48,26 @@ def checkpointed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return checkpoint(function, x, use_reentrant=False)
     contexts = nullcontext(), drawing_from(generator.clone_state())
     return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts)
+
+
+class Draws:
+    """Where a device's global generator stands now, so that what follows can be drawn again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        self.state = self.generator.get_state()
+
+    def rewind(self) -> None:
+        self.generator.set_state(self.state)
+
+    @contextmanager
+    def repeated(self) -> Iterator[None]:
+        """Afterwards the generator is where it was before."""
+        before = self.generator.get_state()
+        self.rewind()
+        try:
+            yield
+        finally:
+            self.generator.set_state(before)

@@ -117,6 +117,7 @@ class FlatLayer(FlatWeights, WeightHolder):
     def __init__(self, block: Block, layer: nn.Module, prefix: str, ranks: int) -> None:
         weights: list[Weights] = parts_of(layer).weights()
         super().__init__(layer, flattened(weights), prefix, ranks)
+        self.parts = parts_of(layer)
         self.block, self.recompute, self.regather_for_backward = block, False, False
         slots = iter(self.view_slots)
         self.view_slots = []
@@ -134,6 +135,7 @@ class FlatLayer(FlatWeights, WeightHolder):
             return number(pieces[0]._replace(shape=torch.Size([rows, *pieces[0].shape[1:]])))
 
         self.view_numbers = [named._make(map(numbers, named)) for named in weights]
+        self.stacked = len(self.view_slots) == sum(map(len, weights))
         self.weights: Sequence[Weights] = ()
 
     def fix(self) -> None:
@@ -141,10 +143,12 @@ class FlatLayer(FlatWeights, WeightHolder):
         self.weights = mapped(self.views.__getitem__, self.view_numbers)
 
     def forward(self, settings: Any, hidden: Hidden, layout: AttentionLayout, seeds: Any) -> Hidden:
-        weights = self.weights or mapped(_Unflatten.apply(self.flat, self.view_slots).__getitem__, self.view_numbers)
-        regathers = self.regather_for_backward and not self.weights
-        with self._saving_addresses() if regathers else contextlib.nullcontext():
-            return run_layer(Layer(self.block, weights, settings, self.sink, self.recompute), hidden, layout, seeds)
+        if self.weights:
+            layer = Layer(self.block, self.weights, settings, self.sink, self.recompute, self.stacked)
+            return run_layer(layer, hidden, layout, seeds)
+        weights = mapped(_Unflatten.apply(self.flat, self.view_slots).__getitem__, self.view_numbers)
+        with self._saving_addresses() if self.regather_for_backward else contextlib.nullcontext():
+            return run_layer(Layer(self.block, weights, settings, None, self.recompute), hidden, layout, seeds)
 
     @contextlib.contextmanager
     def _saving_addresses(self) -> Iterator[None]:

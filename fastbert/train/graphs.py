@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastbert.errors import first_line, require
 from fastbert.model.batch import Batch
+from fastbert.model.randomness import Draws
 from fastbert_kernels.launch import private
 
 # Sizes beyond these run uncaptured.
@@ -97,7 +98,7 @@ class Graphs:
 
     def or_uncaptured(self, work: Callable[[], Tensor]) -> Tensor:
         """If `work` runs out of memory while graphs hold some, drop them and start it again from the same seed."""
-        random_state = torch.cuda.get_rng_state(self.device)
+        draws = Draws(self.device)
         try:
             return work()
         except torch.OutOfMemoryError:
@@ -105,7 +106,7 @@ class Graphs:
                 raise
         # Only out here are the failed attempt's tensors free.
         self._give_up("they left too little memory")
-        torch.cuda.set_rng_state(random_state, self.device)
+        draws.rewind()
         return work()
 
     def _give_up(self, reason: str) -> None:
@@ -153,7 +154,7 @@ class Graphs:
         aside = [tensor.clone() for tensor in self.state]
         # The swap must not run out of memory half way.
         spare = torch.empty(max([0, *(tensor.nbytes for tensor in aside)]), dtype=torch.uint8, device=self.device)
-        with torch.random.fork_rng([self.device]):
+        with Draws(self.device).repeated():
             output = graph.replay(inputs)
         for tensor, copy in zip(self.state, aside, strict=True):
             after = spare[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from fastbert_kernels.language import release, triton
 
@@ -23,7 +24,6 @@ PRIVATE_NAMES = {
     # One launch for many tensors. Otherwise there is one for each.
     "copy each": "_foreach_copy_",
     "add each": "_foreach_add_",
-    "norm of each": "_foreach_norm",
     # Several times as fast on a CPU. Otherwise LAMB's code runs, with no trust ratio.
     "fused AdamW": "_fused_adamw_",
     # Keeps the device busy while the host queues work to be timed. Otherwise a time includes the host's.
@@ -53,14 +53,6 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], add: bool = 
         target.add_(source) if add else target.copy_(source)
 
 
-def norm_of_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In at least fp32."""
-    dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
-    if at_once := private("norm of each"):
-        return at_once(tensors, 2, dtype=dtype)
-    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
-
-
 def is_traced(tensor: Tensor) -> bool:
     """Whether it is one of torch.compile's fake tensors, which have no memory, and may have symbolic sizes."""
     return type(tensor) is not Tensor and tensor.untyped_storage().device.type == "meta"
@@ -76,7 +68,7 @@ def specialization(arguments: Sequence[Any]) -> list[Any]:
             found.append(1 if argument == 1 else (argument >> 31) * 4 + (0 if argument & 15 else 2))
         elif argument is None or kind is float or kind is bool:
             found.append(kind)
-        elif kind is Tensor or isinstance(argument, Tensor):
+        elif kind is Tensor or kind is Parameter or isinstance(argument, Tensor):
             found.append((argument.dtype, "misaligned") if argument.data_ptr() & 15 else argument.dtype)
         elif isinstance(argument, numbers.Real):
             found += specialization([_plain(argument)])
@@ -91,10 +83,13 @@ def _plain(value: Any) -> Any:
 
 
 @functools.cache
-def _can_keep_kernels() -> bool:
-    """`specialization`, and the order of a launcher's arguments, are copies of what these releases of Triton do."""
+def _device_and_stream() -> tuple[Callable[[], int], Callable[[int], int] | None]:
+    """What gives the current ones. With nothing for the stream, no kernel is kept.
+
+    `specialization`, and the order of a launcher's arguments, are copies of what the tested releases of Triton do.
+    """
     tested = TESTED_TRITON[0] <= release(triton) <= TESTED_TRITON[1]
-    return tested and bool(private("current device") and private("current stream"))
+    return private("current device") or torch.cuda.current_device, private("current stream") if tested else None
 
 
 def _is_watched(kernel: Any) -> bool:
@@ -113,19 +108,21 @@ def launch(kernel: Any, grid: tuple[Any, ...], /, *arguments: Any, **options: An
     Constants go by keyword, and nothing else does. Fake tensors skip the launch, so each launcher is also its own
     shape function for torch.compile.
     """
-    if is_traced(arguments[0]) or 0 in grid:
+    first = arguments[0]
+    if is_traced(first) or 0 in grid:
         return
-    device = arguments[0].get_device()
-    if device >= 0 and device != (private("current device") or torch.cuda.current_device)():
-        with torch.cuda.device(device):
-            return launch(kernel, grid, *arguments, **options)
-    key = None
-    if device >= 0 and _can_keep_kernels() and not _is_watched(kernel):
-        key = (kernel.fn, device, *options, *options.values(), *specialization(arguments))
-        if kept := _kept_kernels.get(key):
-            (run, function, metadata, constants), (x, y, z) = kept, (*grid, 1, 1)[:3]
-            stream = private("current stream")(device)
-            return run(x, y, z, stream, function, metadata, None, None, None, *arguments, *constants)
+    device, key = first.get_device(), None
+    if device >= 0:
+        current_device, current_stream = _device_and_stream()
+        if device != current_device():
+            with torch.cuda.device(device):
+                return launch(kernel, grid, *arguments, **options)
+        if current_stream and not _is_watched(kernel):
+            key = (kernel.fn, device, *options, *options.values(), *specialization(arguments))
+            if kept := _kept_kernels.get(key):
+                (run, function, metadata, constants), (x, y, z) = kept, (*grid, 1, 1)[:3]
+                stream = current_stream(device)
+                return run(x, y, z, stream, function, metadata, None, None, None, *arguments, *constants)
     options = {name: _plain(value) for name, value in options.items()}
     compiled = kernel[tuple(map(_plain, grid))](*map(_plain, arguments), enable_fp_fusion=True, **options)
     if key and all(parameter.is_constexpr == (parameter.num >= len(arguments)) for parameter in kernel.params):

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from fastbert.errors import InputError
-from fastbert.model import heads, loading
+from fastbert.model import bert, loading
 from fastbert.model.batch import Batch
 from fastbert.model.bert import encode
-from fastbert.model.families import FAMILIES
+from fastbert.model.families import FAMILIES, output_layer
 from tests import DEVICE
 from tests.hf.models import stock_model
 
@@ -35,7 +35,7 @@ def test_masked_lm_loss_and_gradients(backend, family):
     padded, batch = inputs_for(model)
     labels = torch.randint(50, (LENGTHS.sum(),), device=DEVICE)
     expected = F.cross_entropy(model(**padded).logits[padded["attention_mask"]], labels, reduction="sum")
-    found = heads.masked_lm_loss_sum(model, encode(model.base_model, batch.tokens)[: len(labels)], labels)
+    found = bert.masked_lm_loss_sum(model, encode(model.base_model, batch.tokens)[: len(labels)], labels)
     results = ([loss, *torch.autograd.grad(loss, model.parameters())] for loss in (found, expected))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
@@ -51,17 +51,17 @@ def test_heads(family):
 
     for head in ("SequenceClassification", "MultipleChoice"):
         model, _, firsts, output, _ = run(head)
-        torch.testing.assert_close(heads.sequence_logits(model, firsts).flatten(), output.logits.flatten())
+        torch.testing.assert_close(bert.sequence_logits(model, firsts).flatten(), output.logits.flatten())
         loading.reset_head(model)
-        assert heads.sequence_logits(model, firsts).abs().max() < 0.5 and not heads.output_layer(model).bias.any()
-    for head, logits in (("TokenClassification", heads.token_logits), ("MaskedLM", heads.masked_lm_logits)):
+        assert bert.sequence_logits(model, firsts).abs().max() < 0.5 and not output_layer(model).bias.any()
+    for head, logits in (("TokenClassification", bert.token_logits), ("MaskedLM", bert.masked_lm_logits)):
         model, rows, _, output, real = run(head)
         torch.testing.assert_close(logits(model, rows), output.logits[real])
     model, rows, _, output, real = run("QuestionAnswering")
-    torch.testing.assert_close(heads.span_logits(model, rows), torch.stack(output[:2], -1)[real])
+    torch.testing.assert_close(bert.span_logits(model, rows), torch.stack(output[:2], -1)[real])
     if loading.has_next_sentence(model.config):
         model, _, firsts, output, _ = run("PreTraining")
-        torch.testing.assert_close(heads.next_sentence_logits(model, firsts), output.seq_relationship_logits)
+        torch.testing.assert_close(bert.next_sentence_logits(model, firsts), output.seq_relationship_logits)
 
 
 @every_family

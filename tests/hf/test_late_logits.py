@@ -71,14 +71,24 @@ def test_logits_that_would_be_of_another_pass_are_refused(change):
 
 
 @pytest.mark.parametrize("edit", [lambda weight: weight.data.add_(0.01), lambda weight: weight.detach().neg_()])
-def test_a_change_to_any_one_weight_is_noticed(edit):
-    fused, inputs = pair(NAME, num_hidden_layers=1)[1], batch(NAME)
-    fused.bert.embeddings.requires_grad_(False)
-    for weight in fused.parameters():
-        output = fused(**inputs)
+def test_after_a_change_to_any_one_weight_the_logits_are_right_or_refused(edit):
+    (stock, fused), inputs, refused = pair(NAME, num_hidden_layers=1), batch(NAME), []
+    for name, weight in fused.named_parameters():
+        stock.load_state_dict(fused.state_dict())
+        fused.output_logits, output = False, fused(**inputs, output_logits=False)
         edit(weight)
-        with pytest.raises(RuntimeError, match="have changed since"):
-            output.logits.argmax(-1)
+        try:
+            torch.testing.assert_close(output.logits, stock(**inputs).logits, rtol=1e-4, atol=1e-5)
+        except RuntimeError as error:
+            assert "have changed since" in str(error)
+            refused.append(name)
+    assert "cls.predictions.bias" in refused and len(refused) > 15
+
+
+def test_with_dropout_the_logits_can_be_read_after_backward(backend):
+    output = pair(NAME, hidden_dropout_prob=0.2, num_hidden_layers=1)[1](**batch(NAME))
+    output.loss.div_(2).backward()
+    assert output.logits.isfinite().all()
 
 
 def test_the_stand_in_among_the_items_names_the_remedy():

@@ -37,7 +37,7 @@ def mask(rate, rows, width, heads=None):
 
 
 def _as_the_kernel_drops():
-    return ops_with_kernel_masks(draw_seeds(BERT._replace(sublayers=[None]), 1, DEVICE)[0][0])
+    return ops_with_kernel_masks(draw_seeds(BERT._replace(sublayers=[None]), [[Settings(0.5, 0)]], DEVICE)[0][0])
 
 
 def reference_attention_block(x, weights, sequences, heads, context=None, attention_dropout_p=0.0, dropout_p=0.0):

@@ -56,7 +56,7 @@ def test_arguments_that_triton_tells_apart_never_share_a_kept_kernel():
 @pytest.fixture(params=["tested", "newer torch", "newer Triton", "names gone"])
 def release(request, monkeypatch):
     def forget():
-        launch.private.cache_clear(), launch._can_keep_kernels.cache_clear()
+        launch.private.cache_clear(), launch._device_and_stream.cache_clear()
 
     if request.param == "names gone":
         monkeypatch.setattr(launch, "PRIVATE_NAMES", dict.fromkeys(launch.PRIVATE_NAMES, "_C._gone"))
@@ -113,7 +113,7 @@ def test_a_layer_under_autocast_gives_the_same_bits_either_way(release, monkeypa
     found = run(function, [x], torch.float32)
     monkeypatch.undo()
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
-    launch.private.cache_clear(), launch._can_keep_kernels.cache_clear()
+    launch.private.cache_clear(), launch._device_and_stream.cache_clear()
     torch.testing.assert_close(found, run(function, [x], torch.float32), rtol=0, atol=0)
 
 

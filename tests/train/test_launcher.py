@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from transformers import BertConfig, BertForPreTraining
 
 from fastbert.cli import main
 from fastbert.data.corpus.stored import Corpus
 from fastbert.runs import checkpoint
 from tests import importing_from
-from tests.pretraining import small_model
 from tests.train.conftest import logged
 from tests.train.forking import free_port, wait_for
 
@@ -123,14 +123,17 @@ def test_a_rank_that_runs_out_of_memory_ends_the_job_at_once(command, tmp_path, 
 
 
 @pytest.mark.two_gpus
-def test_pretraining_at_its_defaults_follows_the_reference_path(shared_data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("width", [768, 384], ids=["BERT-base's width", "MiniLM's"])
+def test_pretraining_at_its_defaults_follows_the_reference_path(width, shared_data, tmp_path, monkeypatch):
     """The kernels in bf16 under ZeRO on two devices, against PyTorch's references in fp32 in one process."""
     corpus, start = tmp_path / "corpus", tmp_path / "start"
     main(["prepare", str(shared_data / "enwiki/wiki_00"), f"--output={corpus}", "--vocab_size=500", "--workers=1"])
     tokenizer = Corpus.open(corpus).tokenizer
-    small_model(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128).save_pretrained(start)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": 2}
+    BertForPreTraining(BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(start)
     tokenizer.save_pretrained(start)
-    flags = {"data": corpus, "model": start, "seq_len": 64, "batch_size": 4, "steps": 8, "lr": 3e-3, "dropout": 0}
+    flags = {"data": corpus, "model": start, "batch_size": 4, "steps": 8, "dropout": 0}
     flags |= {"log_every": 1, "eval_count": 4}
     arguments = ["pretrain", *(f"--{name}={value}" for name, value in flags.items())]
 

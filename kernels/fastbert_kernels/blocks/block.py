@@ -37,7 +37,10 @@ class Call(NamedTuple):
     seed: Tensor | None = None
     """For all its dropouts, which use different Philox counters."""
     save: Literal["nothing", "slope", "input", "traced"] = "nothing"
-    """What is kept for backward: see `linear.launch.Save`."""
+    """For backward: nothing at inference, and usually GELU's derivative (its slope) if that comes free.
+
+    "input" is for short memory: backward computes GELU's output and the later sublayers' inputs again.
+    """
 
 
 class Inputs(NamedTuple):
@@ -46,7 +49,7 @@ class Inputs(NamedTuple):
     x_half: Tensor
     """x in the matmuls' type. Without autocast it is x itself."""
     context: Tensor | None = None
-    """The rows that keys and values come from, if they are not x's."""
+    """The rows that keys and values come from, if they are not x's, as in a last layer that computes only some."""
 
 
 class Gradients(NamedTuple):
@@ -112,7 +115,9 @@ class Block(NamedTuple):
 
 
 def flattened(layer: Sequence[Weights]) -> list[Tensor]:
-    return [piece for weights in layer for weight in weights for piece in pieces_of(weight)]
+    return [
+        piece for weights in layer for weight in weights for piece in (weight if type(weight) is tuple else (weight,))
+    ]
 
 
 def pieces_of(weight: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

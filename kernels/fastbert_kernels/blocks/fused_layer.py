@@ -1,7 +1,7 @@
-"""Runs a layer of any block on the kernels, as one autograd node, which is what keeps the host ahead of the device.
+"""Runs a layer of any block: on the kernels as one autograd node, or else by `reference_layer.py`.
 
 What a layer computes and saves is its block's business: BERT's is in `bert/fused.py`. This file casts the weights,
-picks the rows, strings the sublayers together, and hands the gradients on.
+picks the rows, strings the sublayers together, and hands the gradients on. One node keeps the host ahead of the GPU.
 """
 
 from collections.abc import Sequence
@@ -44,6 +44,8 @@ class Layer(NamedTuple):
     """Where the weights' gradients go, if autograd does not track them."""
     recompute: bool = False
     """Save a third less for backward, which then computes it again."""
+    ready: bool = False
+    """Whether the weights are known to be stacked, dense and of one type."""
 
 
 class Hidden(NamedTuple):
@@ -58,52 +60,49 @@ def runs_fused(device: torch.device) -> bool:
     return backend_for(device) == "triton" and not flash.chosen()
 
 
-def draw_seeds(block: Block, layers: int, device: torch.device) -> Sequence[Sequence[Tensor] | None]:
-    """For each layer of a pass, in one launch. The reference draws for itself."""
-    if not runs_fused(device):
-        return [None] * layers
+def draw_seeds(
+    block: Block, layers: Sequence[Sequence[Settings]], device: torch.device
+) -> Sequence[Sequence[Tensor | None]]:
+    """For each sublayer of each layer of a pass, in one launch. The reference draws for itself."""
+    count, drops = len(block.sublayers), [x.dropout_p or x.attention_dropout_p for layer in layers for x in layer]
+    if not (any(drops) and runs_fused(device)):
+        return [[None] * count] * len(layers)
     # Rows of 16 bytes, since Triton would compile each kernel again for a seed of another alignment.
-    count = len(block.sublayers)
-    seeds = random_integers(0, 1 << 62, (count * layers, 2), device).unbind()
+    seeds = random_integers(0, 1 << 62, (count * len(layers), 2), device).unbind()
     return [seeds[first : first + count] for first in range(0, len(seeds), count)]
 
 
-def drops(settings: Sequence[Settings]) -> bool:
-    return any(setting.dropout_p or setting.attention_dropout_p for setting in settings)
-
-
 def run_layer(
-    layer: Layer, hidden: Hidden, layout: AttentionLayout, seeds: Sequence[Tensor] | None = None,
+    layer: Layer, hidden: Hidden, layout: AttentionLayout, seeds: Sequence[Tensor | None] = (),
     context: Tensor | None = None,
 ) -> Hidden:  # fmt: skip
     """Keys and values come from `context` if it is given, and otherwise from the rows that `layout` picks."""
-    block, weights, settings, sink, recompute = layer
-    tensors, x = flattened(weights), hidden.x
+    (block, weights, settings, sink, recompute, ready), x = layer, hidden.x
     kernels = use_triton(x)
     fused = kernels and not flash.chosen()
-    if sink and not (fused and len(tensors) == sum(map(len, weights))):
+    if sink and not (fused and ready):
         # The fused backward writes a stacked weight's gradient whole, and a sink with its pieces has no room for that.
-        tensors = list(sink.track(tensors))
-        tracked = iter(tensors)
+        tracked = iter(sink.track(flattened(weights)))
         weights, sink = mapped(lambda _: next(tracked), weights), None
     if not fused:
         ops = [PUBLIC_OPS if kernels else PLAIN_OPS] * len(weights)
         return Hidden(reference_layer(block, weights, settings, x, context, layout, ops))
 
-    if seeds is None and drops(settings):
-        (seeds,) = draw_seeds(block, 1, x.device)
-    training = torch.is_grad_enabled() if sink else backward_follows(x, context, *tensors)
+    seeds = seeds or draw_seeds(block, [settings], x.device)[0]
+    tensors = flattened(weights) if torch.is_grad_enabled() and not sink else []
+    training = torch.is_grad_enabled() and (sink is not None or backward_follows(x, context, *tensors))
     save: Any = "nothing" if not training else "input" if recompute else "slope"
-    calls = [Call(setting, layout, seeds[n] if seeds else None, save) for n, setting in enumerate(settings)]
-    dtype = compute_dtype(tensors[0])
+    calls = [Call(setting, layout, seeds[n], save) for n, setting in enumerate(settings)]
+    first = pieces_of(weights[0][0])[0]
+    dtype = compute_dtype(first)
     if torch.compiler.is_compiling():
         return Hidden(traced_layer(block, weights, calls, x, context, dtype))
-    run = _Run(block, calls, dtype, sink)
+    run = _Run(block, calls, dtype, sink, ready and dtype is first.dtype)
     if not training:
         return _forward(run, _operands(run, weights), x, hidden.x_half, context)[0]
     if sink and not x.requires_grad:
         x = x.detach().requires_grad_()
-    return Hidden(*_Node.apply(run, weights, hidden.x_half, x, context, *(() if sink else tensors)))
+    return Hidden(*_Node.apply(run, weights, hidden.x_half, x, context, *tensors))
 
 
 class _Run(NamedTuple):
@@ -112,6 +111,7 @@ class _Run(NamedTuple):
     dtype: torch.dtype
     """Of the matmuls."""
     sink: GradientSink | None
+    ready: bool
 
 
 class _Kept(NamedTuple):
@@ -124,28 +124,26 @@ class _Kept(NamedTuple):
     saved: Any
 
 
-def _operands(run: _Run, layer: Sequence[Weights]) -> list[Weights]:
+def _operands(run: _Run, layer: Sequence[Weights]) -> Sequence[Weights]:
     """The weights as the kernels take them: stacked, dense, and the matmuls' in their type. It takes one launch."""
-    targets: list[Tensor] = []
-    sources: list[Tensor] = []
-
-    def ready(weight: Any, is_operand: bool) -> Tensor:
-        if type(weight) is tuple:
-            rows = [piece.shape[0] for piece in weight]
-            whole = weight[0].new_empty((sum(rows), *weight[0].shape[1:]), dtype=run.dtype)
-            targets.extend(whole.split_with_sizes(rows))
-            sources.extend(weight)
-        elif is_operand and weight.dtype != run.dtype:
-            targets.append(whole := weight.new_empty(weight.shape, dtype=run.dtype))
-            sources.append(weight)
-        else:
-            whole = weight.contiguous()
-        return whole
-
-    operands = [
-        weights._make(map(ready, weights, map(sublayer.operands.__contains__, weights._fields)))
-        for sublayer, weights in zip(run.block.sublayers, layer, strict=True)
-    ]
+    if run.ready:
+        return layer
+    operands, targets, sources, dtype = [], list[Tensor](), list[Tensor](), run.dtype
+    for sublayer, weights in zip(run.block.sublayers, layer, strict=True):
+        ready = []
+        for name, weight in zip(weights._fields, weights, strict=True):
+            if type(weight) is tuple:
+                rows, *columns = weight[0].shape
+                ready.append(whole := weight[0].new_empty(len(weight) * rows, *columns, dtype=dtype))
+                targets += whole.split_with_sizes([rows] * len(weight))
+                sources += weight
+            elif weight.dtype is not dtype and name in sublayer.operands:
+                ready.append(whole := torch.empty_like(weight.contiguous(), dtype=dtype))
+                targets.append(whole)
+                sources.append(weight)
+            else:
+                ready.append(weight.contiguous())
+        operands.append(weights._make(ready))
     if targets:
         copy_each(targets, sources)
     return operands
@@ -196,7 +194,11 @@ def _new_gradients(
     for operand, (dtype, count) in zip(operands, originals, strict=True):
         wanted = operand.ndim == 1 or any(needed[len(pieces) : len(pieces) + count])
         wholes.append(whole := torch.empty_like(operand, dtype=dtype) if wanted else None)
-        pieces += [whole] * count if whole is None or count == 1 else whole.chunk(count)
+        pieces += (
+            [whole] * count
+            if whole is None or count == 1
+            else whole.split_with_sizes([whole.shape[0] // count] * count)
+        )
     return wholes, pieces
 
 

@@ -78,7 +78,7 @@ def backward_partials(
     blocks = ceil_div(count, tile["ROWS"])
     programs = min(blocks, BACKWARD_PROGRAMS) if type(blocks) is int else torch.sym_min(blocks, BACKWARD_PROGRAMS)
     grad_sum = torch.empty_like(grad)
-    partials = grad.new_empty((3, programs, width), dtype=torch.float32)
+    partials = grad.new_empty(3, programs, width, dtype=torch.float32)
     arguments = (grad, normalized, inverse_std, weight, grad_sum, grad_x, partials, count)
     launch(
         kernels.layer_norm_backward_kernel, (programs,), *arguments, *dropout_arguments(rate, seed),

@@ -117,7 +117,7 @@ def gelu_linear_backward(
     """From the gradient of gelu(pre) @ weight.T: pre's gradient, its partial column sums, and for "input" gelu(pre)."""
     tiling, count, slope = _tiling_for(False, grad, weight), grad.shape[0], saved.ndim == 3
     sums, out = (
-        grad.new_empty(tiling.sums_shape, dtype=torch.float32),
+        grad.new_empty(*tiling.sums_shape, dtype=torch.float32),
         torch.empty_like(saved) if save == "input" else None,
     )
     if tiling.fused:

@@ -131,10 +131,10 @@ class Attention:
     def forward(self, seed: Tensor | None, training: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The output, each row's log2 of its softmax sum if `training`, and the mask if anything is dropped."""
         geometry, projected = self.geometry, self.projected
-        out, keep = projected.new_empty(geometry.out_shape), None
-        log_sums = projected.new_empty(geometry.log_sums_shape, dtype=torch.float32) if training else None
+        out, keep = projected.new_empty(*geometry.out_shape), None
+        log_sums = projected.new_empty(*geometry.log_sums_shape, dtype=torch.float32) if training else None
         if geometry.mask:
-            keep = projected.new_empty(geometry.keep_shape, dtype=torch.int32)
+            keep = projected.new_empty(*geometry.keep_shape, dtype=torch.int32)
             launch(attention_mask_kernel, geometry.mask.grid, keep, seed, *self.sizes, **geometry.mask.options)
         (grid, options), rest = geometry.forward, (out, log_sums, keep, geometry.keep_scale, *self.sizes)
         launch(attention_forward_kernel, grid, projected, self.context, *rest, **options)
@@ -146,8 +146,8 @@ class Attention:
         """The gradients of `projected` and `context`, and with `bias` partial column sums [1, slots, 3 * width]."""
         geometry, projected, context = self.geometry, self.projected, self.context
         grads = torch.empty_like(projected), None if context is None else torch.empty_like(context)
-        sums = grad.new_empty(geometry.bias_sums_shape, dtype=torch.float32) if bias else None
-        partial = grad.new_empty(geometry.out_shape, dtype=torch.float32) if geometry.carries else None
+        sums = grad.new_empty(*geometry.bias_sums_shape, dtype=torch.float32) if bias else None
+        partial = grad.new_empty(*geometry.out_shape, dtype=torch.float32) if geometry.carries else None
         reads = (projected, context, out, grad, log_sums)
         rest = (sums, keep if geometry.mask else None, geometry.keep_scale, *geometry.backward_sizes, *self.sizes)
         launch(

@@ -1,7 +1,8 @@
 """BERT's two sublayers on the kernels: each one's forward, what it saves, and its backward.
 
 Writing backward by hand lets each bias gradient come from a kernel that already holds the data, and lets the matmul
-that gives x's gradient add the residual's. Besides what is listed here, `fused_layer.py` saves each sublayer's input.
+that gives x's gradient add the residual's. Besides the two `Saved` records here, `fused_layer.py` saves
+each sublayer's input and its weights, which under autocast are 16-bit copies.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from fastbert_kernels.varlen_attention.launch import Attention
 
 class AttentionSaved(NamedTuple):
     projected: Tensor
-    """Q, K and V, [rows, 3 * width]. With a context, Q alone."""
+    """Q, K and V, [rows, 3 * width]. Q alone if K and V come from other rows, the context."""
     context_kv: Tensor | None
     attended: Tensor
     """Attention's output, [rows, width]."""
@@ -78,7 +79,7 @@ def _attention(projected: Tensor, context_kv: Tensor | None, weights: BlockWeigh
 
 class FeedForwardSaved(NamedTuple):
     gelu_input_or_slope: Any
-    """[rows, inner]. Which of the two depends on `Call.save`."""
+    """[rows, inner]: GELU's input, or its derivative there if a fused matmul has worked that out."""
     activated: Any
     """GELU's output, [rows, inner], or None if backward is to write it again."""
     normalized: Tensor
