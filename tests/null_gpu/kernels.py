@@ -14,3 +14,8 @@ def scale(x, factor):
     y = x.new_empty(x.shape)
     scale_kernel[(triton.cdiv(x.numel(), 16),)](x, y, factor, x.numel(), BLOCK=16)
     return y
+
+
+@triton.jit
+def double_kernel(X, BLOCK: tl.constexpr):
+    tl.store(X + tl.arange(0, BLOCK), 2 * tl.load(X + tl.arange(0, BLOCK)))
