@@ -1,4 +1,4 @@
-"""Writes the generated parts of the docs from result files."""
+"""Writes RESULTS.md's tables and charts, and the README's headline, from the result files."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def headline_lines(result: Result) -> list[Cells]:
 
 
 def headline(results: list[Result]) -> str:
-    details = "[docs/performance.md](docs/performance.md) has the method and every figure."
+    details = "[Results](benchmarks/RESULTS.md) has every figure, and [Benchmarks](benchmarks/README.md) the method."
     if lines := [line for result in results if on_gpu(result) for line in headline_lines(result)]:
         return f"In bf16, a whole training step with the optimizer, or inference:\n\n{table(lines)}\n\n{details}"
     for result in results:
@@ -80,14 +80,14 @@ def rewritten(path: Path, marker: str, block: str) -> str:
 
 def publish(root: Path) -> list[Path]:
     """Returns the files that it wrote."""
-    folder, page, readme = root / "benchmarks" / "results", root / "docs" / "performance.md", root / "README.md"
+    folder, page, readme = root / "benchmarks" / "results", root / "benchmarks" / "RESULTS.md", root / "README.md"
     results = {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
     require(results, f"{folder} holds no result")
     results = dict(sorted(results.items(), key=lambda entry: not on_gpu(entry[1])))
     charts = {name: page.parent / "charts" / f"{name}.svg" for name in results if fastest_steps(results[name])}
     blocks = [] if any(map(on_gpu, results.values())) else [NO_GPU]
     for name, result in results.items():
-        blocks += [f"### [{name}](../benchmarks/results/{name}.json)", describe(result)]
+        blocks += [f"### [{name}](results/{name}.json)", describe(result)]
         blocks += [f"![Tokens/s by system](charts/{name}.svg)"] if name in charts else []
     texts = {page: rewritten(page, "results", "\n\n".join(blocks))}
     texts[readme] = rewritten(readme, "headline", headline(list(results.values())))

@@ -8,12 +8,11 @@ from benchmarks.parts import ROOT
 from benchmarks.report import NO_GPU, publish
 from fastbert.errors import InputError
 
-PAGES = ("README.md", "docs/performance.md")
+PAGES = ("README.md", "benchmarks/RESULTS.md")
 
 
 @pytest.fixture
 def checkout(tmp_path):
-    (tmp_path / "docs").mkdir()
     (tmp_path / "benchmarks" / "results").mkdir(parents=True)
     for page in PAGES:
         shutil.copy(ROOT / page, tmp_path / page)
@@ -49,7 +48,8 @@ def test_the_headline_is_a_gpus_against_each_rivals_fastest_mode(checkout):
     publish(checkout)
     readme, page = ((checkout / page).read_text() for page in PAGES)
     assert "2.00x (max-autotune mode)" in readme and NO_GPU not in readme + page and "7.70x" not in readme
-    assert "1.20" in page and "1,050,000" in page and "900" in (checkout / "docs" / "charts" / "H100.svg").read_text()
+    assert "1.20" in page and "1,050,000" in page
+    assert "900" in (checkout / "benchmarks" / "charts" / "H100.svg").read_text()
 
 
 def test_a_file_that_is_no_result_is_named(checkout):
