@@ -17,11 +17,15 @@ demo: install
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# The tests that need CUDA, on devices that are only host memory: see tests/null_gpu/README.md.
+# The compiled kernels, on devices that are only host memory: see tests/null_gpu/README.md.
 NULL_GPU := $(BIN)/python tests/null_gpu/run.py --values
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+KERNELS := tests/kernels --ignore tests/kernels/test_compiling.py
 test-gpu: install
-	$(NULL_GPU) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'gpu and not two_gpus'
-	$(NULL_GPU) --count 2 --races $(BIN)/pytest --quiet -m two_gpus
+	$(NULL_GPU) $(PYTEST) -m 'not two_gpus' $(KERNELS) tests/model
+	$(NULL_GPU) $(PYTEST) -m 'gpu and not two_gpus' --ignore tests/kernels --ignore tests/model
+	$(NULL_GPU) --card a100 $(PYTEST) -m 'not two_gpus' $(KERNELS)
+	$(NULL_GPU) --count 2 --races $(PYTEST) -m two_gpus
 
 lint: install
 	$(BIN)/ruff check

@@ -13,7 +13,7 @@ from torch import nn
 import fastbert_kernels as ops
 from fastbert_kernels.varlen_attention import flash as flash_attention
 from fastbert_kernels.varlen_attention import reference
-from tests import DEVICE
+from tests import DEVICE, REAL_GPU
 from tests.kernels.compare import assert_as_exact_as_pytorch, bounds, randn, run
 
 
@@ -81,7 +81,7 @@ def flash(request, monkeypatch):
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
     monkeypatch.setenv("FASTBERT_ATTENTION", "flash")
     stand_in.rates = []
-    if request.param == "installed" and (DEVICE.type != "cuda" or "nullgpu" in sys.modules):
+    if request.param == "installed" and not REAL_GPU:
         pytest.skip("needs a real GPU")
     for name in ("flash_attn", "flash_attn_2_cuda") if request.param != "installed" else ():
         package = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))

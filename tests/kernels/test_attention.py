@@ -7,7 +7,7 @@ from fastbert_kernels import Sequences, attention, cross_attention, dropout, seq
 from fastbert_kernels.sequences import AttentionLayout
 from fastbert_kernels.varlen_attention import reference
 from fastbert_kernels.varlen_attention.launch import Attention
-from tests import DEVICE
+from tests import DEVICE, REAL_GPU
 from tests.kernels.compare import assert_as_exact_as_pytorch, bounds, mask, randn, run
 
 pytestmark = pytest.mark.usefixtures("guarded")
@@ -99,8 +99,8 @@ def test_fewer_queries_than_keys(dtype):
 
 
 def test_8192_keys():
-    """The interpreter takes only a few of the queries; each still meets every key."""
-    count = 8192 if DEVICE.type == "cuda" else 20
+    """A CPU takes only a few of the queries; each still meets every key."""
+    count = 8192 if REAL_GPU else 20
     queries, keys = Sequences(bounds([count]), count), Sequences(bounds([8192]), 8192)
     keep = mask(0.1, count, 8192, 1)
     assert_as_exact_as_pytorch(

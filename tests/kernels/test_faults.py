@@ -13,7 +13,7 @@ import fastbert_kernels as ops
 from fastbert_kernels import backend, dropout
 from fastbert_kernels.dropout import _random_words
 from fastbert_kernels.varlen_attention import reference as attention_reference
-from tests import DEVICE
+from tests import DEVICE, REAL_GPU
 from tests.kernels.compare import bounds, randn, run
 from tests.kernels.test_blocks import block_weights
 
@@ -93,7 +93,7 @@ def test_nothing_is_overwritten_and_a_second_backward_gives_the_same_bits(name):
 
 
 def test_attention_backward_gives_the_same_bits_on_every_run():
-    lengths, repeats = ([512, 300, 100] * 8, 100) if DEVICE.type == "cuda" else ([130], 2)
+    lengths, repeats = ([512, 300, 100] * 8, 100) if REAL_GPU else ([130], 2)
     qkv = [randn(sum(lengths), 3, 2, 64)]
     runs = (
         run(lambda x: ops.attention(x, bounds(lengths), max(lengths), 0.1), qkv, torch.bfloat16) for _ in range(repeats)

@@ -1,5 +1,8 @@
 """Rows that lie beyond 2^31 values. Only the pages that the last programs touch are ever backed by memory."""
 
+import os
+import sys
+
 import pytest
 import torch
 from triton.runtime import interpreter
@@ -11,6 +14,12 @@ from fastbert_kernels.sequences import AttentionLayout
 from fastbert_kernels.varlen_attention.launch import Attention
 from tests import DEVICE
 from tests.kernels.compare import bounds, randn, run
+
+# The null GPU backs all of them, and runs every program.
+pytestmark = pytest.mark.skipif(
+    "nullgpu" in sys.modules and int(os.environ.get("NULLGPU_HOST_MIB", 0)) < 16_000,
+    reason="takes minutes on the null GPU, and NULLGPU_HOST_MIB=16000",
+)
 
 
 def ending_in(tail):

@@ -1,5 +1,3 @@
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from fastbert.model.loading import sized_config
 from fastbert.tasks.pretraining import loss_sums, to_batch
 from fastbert.train.flat import FlatModel
 from fastbert_kernels.layer_norm import launch as layer_norm
-from tests import DEVICE
+from tests import DEVICE, REAL_GPU
 from tests.pretraining import RandomSource, padded, small_model
 
 
@@ -115,10 +113,9 @@ def test_layers_that_differ_follow_the_reference_under_autocast(way, monkeypatch
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_kernel_of_a_step_gives_the_same_bits_on_100_repeats(dtype):
-    """The null GPU has no races to show, so it only rehearses."""
-    card = "nullgpu" not in sys.modules
-    model = BertForPreTraining(sized_config("base", num_hidden_layers=4)) if card else small_model(dropout=0.1)
-    batch = (RandomSource(512, 30_522) if card else RandomSource(12)).batch(range(32 if card else 2))
+    """The null GPU shuffles blocks and warps, and stops at a race, so one repeat will do there."""
+    model = BertForPreTraining(sized_config("base", num_hidden_layers=4)) if REAL_GPU else small_model(dropout=0.1)
+    batch = (RandomSource(512, 30_522) if REAL_GPU else RandomSource(12)).batch(range(32 if REAL_GPU else 2))
     model.to(DEVICE, dtype)
 
     def step():
@@ -126,7 +123,7 @@ def test_every_kernel_of_a_step_gives_the_same_bits_on_100_repeats(dtype):
         return gradients(model, mean_loss(model, batch))
 
     first = step()
-    for _ in range(100 if card else 1):
+    for _ in range(100 if REAL_GPU else 1):
         torch.testing.assert_close(step(), first, rtol=0, atol=0)
 
 
