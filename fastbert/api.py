@@ -37,6 +37,8 @@ from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.read.sources import DEV, TRAIN, named_paths
 
 log = logging.getLogger(__name__)
+# The examples by which a run is judged ruined. Each of a masked LM's has many labels, so fewer give as sure a loss.
+PROBED, PROBED_MASKED = 256, 24
 # A GPU's generator, the process group and the loading of models belong to the whole process.
 _TURN = threading.RLock()
 # torch's compiler, scikit-learn and DeepSpeed set these when transformers first imports them.
@@ -98,6 +100,7 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         from fastbert.model.loading import SIZES
         from fastbert.tasks import pretraining_setup as setup
         from fastbert.train import loop
+        from fastbert.train.feed import Probe
 
         counts, advice = settings.init == "neighbours", "give a size, or --init paper to keep its weights"
         require(
@@ -110,7 +113,8 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         heldout = setup.scoring_data(corpora, "heldout", settings.seq_len, nsp, settings.eval_count, model.config)
         contents["data"] = [corpus.fingerprint for corpus in corpora]
         tokenizer = setup.tokenizer_to_save(settings.model, corpora[0], model.config, settings.seq_len)
-        job = loop.Job(model, tokenizer, training, heldout, settings.steps, settings.seq_len, contents)
+        probe = Probe(training, settings.steps, settings.batch_size, PROBED_MASKED)
+        job = loop.Job(model, tokenizer, training, heldout, settings.steps, settings.seq_len, contents, probe)
         job.files = {} if settings.model in SIZES else handed_on(settings.model, model.config, "masked")
         if settings.recipe and settings.dropout == 0 and settings.model in SIZES:
             setup.save_usual_dropout(model)
@@ -171,6 +175,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         from fastbert.tasks import setup
         from fastbert.tasks.splitting import BY_HASH, BY_LABEL, NO_SPLIT
         from fastbert.train import loop
+        from fastbert.train.feed import Probe
 
         options = {name: getattr(settings, name) for name in ("seq_len", "stride", "dropout", "seed")}
         options["released"] = _released_split(settings.model, load_config(settings.model), train)
@@ -186,11 +191,12 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
         contents |= {"train": fingerprint, "dev": dev.fingerprint() if dev else split}
         steps = settings.steps or settings.epochs * epoch
-        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents)
+        probe = Probe(training.without_heavy_classes(), steps, settings.batch_size, PROBED, training.outliers())
+        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents, probe)
         require(heldout or not (settings.metric or settings.patience), "--metric and --patience need dev data")
         job.selection = best.Selection(settings.metric, settings.patience) if heldout else None
         job.files = handed_on(settings.model, model.config, "kept" if head_kept else "new")
-        job.outliers, job.windows = training.outliers(), training.examples.most_windows
+        job.windows = training.examples.most_windows
         job.review = partial(_review, heldout, needed=False) if heldout else None
         return loop.train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
 

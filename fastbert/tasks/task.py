@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -166,6 +167,16 @@ class Task:
         targets = self.examples.targets
         return [] if targets is None or targets.ndim > 1 else [int(targets.argmin()), int(targets.argmax())]
 
+    def _on(self, examples: Examples) -> "Task":
+        task = copy.copy(self)
+        task.examples = examples
+        return task
+
+    def without_heavy_classes(self) -> "Task":
+        """With no class weight above 1: in a sample, one missed row of a rare class would outweigh all the others."""
+        weights = self.examples.class_weights
+        return self if weights is None else self._on(replace(self.examples, class_weights=weights.clip(max=1)))
+
     def in_order(self, outputs: Outputs) -> Tensor:
         """From each batch's example numbers and outputs: the outputs of all examples, with no slack."""
         counts = np.ones(self.count, np.int64) if self.objective.pooled else self.examples.read_counts
@@ -180,8 +191,7 @@ class Task:
 
     def _mean_loss(self, ordered: Tensor) -> float:
         """The loss that training lowers, from all the outputs in order."""
-        grouped = copy.copy(self)
-        grouped.examples = examples = self.objective.as_trained(self.examples)
+        grouped = self._on(examples := self.objective.as_trained(self.examples))
         cu_rows, total, terms = cumulative(examples.read_counts), 0.0, 0
         for start in range(0, len(examples.lengths), LOSS_EXAMPLES):
             end = min(start + LOSS_EXAMPLES, len(examples.lengths))

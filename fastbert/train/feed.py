@@ -4,11 +4,12 @@ Examples are known by number, and a batch is a pure function of its numbers.
 """
 
 import contextlib
+import math
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -50,14 +51,18 @@ class ScoringData(BatchSource, Protocol):
         """From each batch's example numbers and outputs. Every example is there once, in no set order."""
 
 
-@dataclass
 class Probe:
-    """Some training examples as ScoringData, whose one score is the training loss."""
+    """A run's first examples as ScoringData. Their loss tells a ruined model from one that overfits.
 
-    training: TrainingData
-    numbers: np.ndarray
+    `outliers` are further examples, without which a sample could misjudge the loss.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self, training: TrainingData, steps: int, batch_size: int, most: int, outliers: Sequence[int] = ()
+    ) -> None:
+        first_steps = range(1, min(steps, math.ceil(most / batch_size)) + 1)
+        first = np.concatenate([training.step_numbers(step, batch_size) for step in first_steps])[:most]
+        self.training, self.numbers = training, np.union1d(first, np.array(outliers, np.int64))
         self.count = len(self.numbers)
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:

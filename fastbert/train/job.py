@@ -1,19 +1,14 @@
 """What `pretrain` and `finetune` hand to the loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fastbert.model.batch import Outputs
 from fastbert.runs import best
 from fastbert.train.feed import Probe, ScoringData, TrainingData
 from fastbert.train.plan import Load
-
-# Each of a masked LM's examples has many labels, so fewer give as sure a loss.
-PROBED, PROBED_MASKED = 256, 24
 
 
 @dataclass
@@ -28,6 +23,7 @@ class Job:
     seq_len: int
     contents: dict[str, Any]
     """For each setting that is a path, a fingerprint of what it holds."""
+    probe: Probe
     review: Callable[[dict[str, float], Outputs, Path, bool], dict[str, Any]] | None = None
     """From a model's held-out scores and outputs, describes it in a folder, and aloud if asked. Returns the results."""
     selection: best.Selection | None = None
@@ -38,15 +34,6 @@ class Job:
     """By name, what every saved model takes over from the first one's folder."""
     windows: int = 1
     """The most that one training example has. A held-out example is a single window."""
-    outliers: Sequence[int] = ()
-    """Training examples without which a sample could misjudge the loss."""
-
-    def probe(self, batch_size: int) -> Probe:
-        """The first examples that the run trains on. Their loss tells a ruined model from one that overfits."""
-        most = PROBED if self.model.get_output_embeddings() is None else PROBED_MASKED
-        steps = range(1, min(self.steps, -(-most // batch_size)) + 1)
-        first = np.concatenate([self.training.step_numbers(step, batch_size) for step in steps])[:most]
-        return Probe(self.training, np.union1d(first, np.array(self.outliers, np.int64)))
 
     def load(self, batch_size: int) -> Load:
         """From the first step's examples, so that it is the same on every start."""

@@ -74,9 +74,10 @@ class Loop:
         load, tuning = job.load(settings.batch_size), self.start.tuning
         starting = started_engine(job.model, job.training.loss_sums, settings, ranks, load, job.steps, tuning)
         self.engine = cleanup.enter_context(starting)
-        self.weights = Weights(job, self.engine, settings.batch_size)
-        first_loss = self.start.first_loss
-        self.first_loss = self.start.first_loss = self.weights.training_loss() if first_loss is None else first_loss
+        self.weights = Weights(job, self.engine)
+        if self.start.first_loss is None:
+            self.start.first_loss = self.weights.training_loss()
+        self.first_loss = self.start.first_loss
         if resumed:
             self.weights.load(resumed / "model")
         if optimizer_folder := resumed or inherited:

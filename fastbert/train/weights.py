@@ -25,7 +25,6 @@ RUIN_FACTOR, RUIN_MARGIN = 1.5, 0.4
 class Weights:
     job: Job
     engine: Engine
-    batch_size: int
 
     def _distribute(self, kind: str, path: Path) -> None:
         ranks, optimizer = self.engine.ranks, self.engine.optimizer
@@ -64,7 +63,7 @@ class Weights:
         return self._scored(self.job.heldout)
 
     def training_loss(self) -> float:
-        return self._scored(self.job.probe(self.batch_size))[0]["loss"]
+        return self._scored(self.job.probe)[0]["loss"]
 
     def ruin(self, first_loss: float) -> str | None:
         """How they are far worse than at first, if they are. A held-out loss cannot tell, as overfitting raises it."""

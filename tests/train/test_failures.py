@@ -95,6 +95,13 @@ def test_overfitting_is_no_failure(finetune, tmp_path):
     assert json.loads((tmp_path / "run/results.json").read_text())["loss"] > 3
 
 
+def test_missing_a_rare_class_of_great_weight_is_no_failure(start, tmp_path):
+    rows = [{"text": "the line", "label": "rare" if n % 50 == 0 else "usual"} for n in range(100)]
+    flags = {"task": "classify", "dev": "none", "seq_len": 8, "batch_size": 2, "epochs": 1, "lr": 0.01}
+    fastbert.finetune(model=start, train=rows, output=tmp_path, class_weights="balanced", **flags)
+    assert fastbert.predict(model=tmp_path / "model", data=["the line"])[0]["scores"]["rare"] < 0.03
+
+
 def test_a_model_that_follows_one_rare_large_number_is_no_failure(start, tmp_path):
     rows = [{"text": "the line", "label": 0.0}] * 3000
     rows[np.random.default_rng([0, 0]).permutation(len(rows))[-1]] = {"text": "the line", "label": 1e4}
