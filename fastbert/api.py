@@ -160,14 +160,11 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     """Returns the scores. `train` and `dev` are paths, or lists or tables in memory; `dev` may also be "none"."""
     train = TaskSource(_as_paths(settings.train), settings, "--train", TRAIN, training=True)
     # The run's record holds the data's name and fingerprint, never its rows.
-    names: dict[str, Any] = {x: named_paths(_as_paths(getattr(settings, x))) or f"--{x}" for x in ("train", "dev")}
-    hold_out = settings.dev is None
+    train_name = named_paths(_as_paths(settings.train)) or "--train"
+    dev_name = None if settings.dev is None else named_paths(_as_paths(settings.dev)) or "--dev"
     dev = (
-        None
-        if hold_out or names["dev"] in (["none"], ["None"])
-        else TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
+        None if dev_name in (None, ["none"], ["None"]) else TaskSource(_as_paths(settings.dev), settings, "--dev", DEV)
     )
-    names["dev"] = None if hold_out else names["dev"]
     with _torch_to_ourselves() as ranks:
         from fastbert.infer.sentence_model import handed_on
         from fastbert.model.loading import load_config
@@ -181,24 +178,27 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         options["released"] = _released_split(settings.model, load_config(settings.model), train)
         fingerprint = train.fingerprint()
         begun = ranks.on_leader(lambda: record.recorded_split(user_path(settings.output), fingerprint))
-        split = NO_SPLIT if not hold_out else BY_LABEL if begun == BY_LABEL else BY_HASH
+        split = NO_SPLIT if dev_name else BY_LABEL if begun == BY_LABEL else BY_HASH
         model, training, contents, heldout, head_kept, _ = setup.start_training(
             setup.OBJECTIVES[settings.task], settings.model, train, split=split, **options
         )
         heldout = setup.dev_task(training, dev) if dev else heldout
         for task in filter(None, (training, heldout)):
             task.examples.source.report()
-        epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
-        contents |= {"train": fingerprint, "dev": dev.fingerprint() if dev else split}
-        steps = settings.steps or settings.epochs * epoch
-        probe = Probe(training.without_heavy_classes(), steps, settings.batch_size, PROBED, training.outliers())
-        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents, probe)
         require(heldout or not (settings.metric or settings.patience), "--metric and --patience need dev data")
-        job.selection = best.Selection(settings.metric, settings.patience) if heldout else None
+
+        epoch, tokenizer = training.steps_in_epoch(settings.batch_size), training.objective.splitter.tokenizer
+        steps = settings.steps or settings.epochs * epoch
+        resolved: Any = replace(settings.for_epochs_of(epoch), train=train_name, dev=dev_name)
+        contents |= {"train": fingerprint, "dev": dev.fingerprint() if dev else split}
+        probe = Probe(training.without_heavy_classes(), steps, resolved.batch_size, PROBED, training.outliers())
+        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents, probe)
         job.files = handed_on(settings.model, model.config, "kept" if head_kept else "new")
         job.windows = training.examples.most_windows
-        job.review = partial(_review, heldout, needed=False) if heldout else None
-        return loop.train(job, replace(settings.for_epochs_of(epoch), **names), ranks)
+        if heldout:
+            job.selection = best.Selection(settings.metric, settings.patience)
+            job.review = partial(_review, heldout, needed=False)
+        return loop.train(job, resolved, ranks)
 
 
 def _corpora_among(data: Any) -> list[Corpus]:

@@ -1,6 +1,7 @@
 """The error that commands report as one line, with no traceback, and the stream that they report on."""
 
 import contextlib
+import math
 from typing import IO, Any
 
 
@@ -11,6 +12,18 @@ class InputError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_positive(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or 0 < value < math.inf, f"--{name} must be above 0, not {value}")
+
+
+def require_below(settings: object, limit: float, *names: str) -> None:
+    for name in names:
+        value, below = getattr(settings, name), f" and below {limit}" if limit < math.inf else ""
+        require(value is None or 0 <= value < limit, f"--{name} must be at least 0{below}, not {value}")
 
 
 def first_line(error: BaseException) -> str:

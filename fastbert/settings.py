@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fastbert.data.settings import ExampleSettings, Split
-from fastbert.errors import require
+from fastbert.errors import require, require_positive
 from fastbert.tables.labelled.settings import LabelSettings, TextSettings
 from fastbert.train.settings import GraphChoice, Precision, TrainSettings
 
@@ -41,7 +41,7 @@ class PretrainSettings(ExampleSettings, TrainSettings):
     def __post_init__(self) -> None:
         ExampleSettings.__post_init__(self)
         TrainSettings.__post_init__(self)
-        self.require_positive("steps", "eval_count")
+        require_positive(self, "steps", "eval_count")
 
 
 @dataclass(kw_only=True)
@@ -86,7 +86,7 @@ class FinetuneSettings(LabelSettings, TrainSettings):
                 setattr(self, name, value)
         LabelSettings.__post_init__(self)
         TrainSettings.__post_init__(self)
-        self.require_positive("epochs", "steps", "seq_len", "stride", "patience")
+        require_positive(self, "epochs", "steps", "seq_len", "stride", "patience")
         cuts = self.task in ("regress", "choice")
         require(not (self.stride and cuts), f"--task {self.task} reads no windows: drop --stride, or raise --seq_len")
         weighs = self.task in ("classify", "multilabel")
@@ -121,10 +121,8 @@ class AnswerSettings(InferenceSettings):
 
     def answer_options(self) -> dict[str, Any]:
         """Those that overrule the model's own."""
-        lengths = {"max_answer_len": self.max_answer_len, "stride": self.stride}
-        for name, length in lengths.items():
-            require(length is None or length > 0, f"--{name} must be above 0, not {length}")
-        given = {"no_answer": self.no_answer, **lengths}
+        require_positive(self, "max_answer_len", "stride")
+        given = {"no_answer": self.no_answer, "max_answer_len": self.max_answer_len, "stride": self.stride}
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -153,8 +151,7 @@ class EvaluateSettings(LabelSettings, AnswerSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in {"count": self.count, "micro_batch_size": self.micro_batch_size}.items():
-            require(value is None or value > 0, f"--{name} must be above 0, not {value}")
+        require_positive(self, "count", "micro_batch_size")
 
 
 @dataclass(kw_only=True)

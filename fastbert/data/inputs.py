@@ -2,9 +2,9 @@
 
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -12,8 +12,8 @@ from tokenizers import Encoding, Tokenizer
 from fastbert.data.ragged import ranges
 from fastbert.data.tokenizer import plain_definition
 from fastbert.errors import require
+from fastbert.iterators import chunks
 
-Item = TypeVar("Item")
 Segments = Sequence[Sequence[int]]
 
 # The tokenizer needs over 100 bytes a character while it works, so it is given about this many at a time.
@@ -22,19 +22,6 @@ CHARACTERS_AT_ONCE = 250_000
 UNSURE_TOKENS = 128
 # In characters. A longer run with no space is cut wherever need be.
 LONGEST_WORD = 50_000
-
-
-def chunks(items: Iterable[Item], count: int, total: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Each ends once it has `count` items, or their sizes add up to `total`."""
-    chunk, used = [], 0
-    for item in items:
-        chunk.append(item)
-        used += size(item)
-        if len(chunk) == count or used >= total:
-            yield chunk
-            chunk, used = [], 0
-    if chunk:
-        yield chunk
 
 
 class Slot(NamedTuple):
@@ -103,12 +90,12 @@ class Splitter:
         return self.seq_len - sum(len(slot.specials) for slot in self.templates[segments])
 
     def ids(self, texts: Iterable[str]) -> Iterator[list[int]]:
-        for chunk in chunks(texts, 1024, CHARACTERS_AT_ONCE, len):
+        for chunk in chunks(texts, len, CHARACTERS_AT_ONCE, 1024):
             yield from (encoding.ids for encoding in self.backend.encode_batch_fast(chunk))
 
     def encodings(self, texts: Iterable[str]) -> Iterator[Encoding]:
         """Slower than `ids`, but with the characters at which each token starts and ends."""
-        for chunk in chunks(texts, 256, CHARACTERS_AT_ONCE, len):
+        for chunk in chunks(texts, len, CHARACTERS_AT_ONCE, 256):
             yield from self.backend.encode_batch(chunk)
 
     def truncated(self, ids: Sequence[int], count: int) -> Sequence[int]:

@@ -7,13 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from fastbert.data.examples import Examples
-from fastbert.data.inputs import chunks
 from fastbert.errors import InputError
 from fastbert.infer.runner import Runner
+from fastbert.iterators import ahead, chunks
 from fastbert.progress import Bar
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tasks.task import Objective, Task
-from fastbert.train.feed import ahead
 from fastbert.train.flat import FlatLayer
 
 PART_ROWS = 2048
@@ -30,7 +29,7 @@ def run_parts(
     runner: Runner, objective: Objective, source: TaskSource, part_rows: int | None = None
 ) -> Iterator[tuple[Examples, Tensor]]:
     """Each part's examples, with their outputs in order. The next part is tokenized meanwhile."""
-    parts = chunks(objective.read(source), part_rows or PART_ROWS, PART_CHARACTERS, lambda r: sum(map(len, r.content)))
+    parts = chunks(objective.read(source), lambda r: sum(map(len, r.content)), PART_CHARACTERS, part_rows or PART_ROWS)
     done = 0
     with Bar(unit=" rows", leave=False, delay=2) as bar:
         for task in ahead(lambda records: Task(objective, records, source), parts):

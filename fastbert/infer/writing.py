@@ -53,7 +53,6 @@ def _cell(value: Any) -> Any:
 
 def with_label_type(answer: dict[str, Any], label_type: str) -> dict[str, Any]:
     """For Python's callers, whose labels were of that type in training. In a model's config all are strings."""
-
     if label_type == "str":
         return answer
 

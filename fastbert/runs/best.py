@@ -1,13 +1,11 @@
 """best/: the model that has scored best on the dev data. It holds its own step, scores and checksums."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastbert.errors import require
 from fastbert.files import remove, write_folder, write_json
-from fastbert.runs.checkpoint import checksums, damaged_file, seal, unreadable_file
+from fastbert.runs.checkpoint import checksums, damaged_file, read_sealed, seal, unreadable_file
 
 FORMAT_VERSION = 2
 NO_SCORES = {"format_version", "step", "metric", "from_decay_of", "crc32", "seal"}
@@ -66,15 +64,12 @@ def read(folder: Path) -> tuple[Best | None, str | None]:
     """What the folder holds, or else why it cannot be used. Both are None if there is no such folder."""
     _settle(folder)
     try:
-        stored = json.loads((folder / "best.json").read_bytes())
-        version = stored["format_version"]
-        require(version <= FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
+        stored = read_sealed(folder / "best.json", FORMAT_VERSION)
         scores = {name: float(value) for name, value in stored.items() if name not in NO_SCORES}
         best = Best(int(stored["step"]), stored["metric"], scores, stored.get("from_decay_of"))
-        # Version 1 has no checksums.
-        unsealed = version == 1 and "seal" not in stored
-        if best.metric in scores and (unsealed or stored["seal"] == seal(stored)):
-            damage = unreadable_file(folder) if unsealed else damaged_file(folder, stored["crc32"])
+        if best.metric in scores:
+            # Version 1 has no checksums.
+            damage = damaged_file(folder, stored["crc32"]) if "seal" in stored else unreadable_file(folder)
             return None if damage else best, damage
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         pass

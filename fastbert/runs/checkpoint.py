@@ -88,6 +88,16 @@ def seal(stored: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: x for key, x in stored.items() if key != "seal"}, sort_keys=True).encode())
 
 
+def read_sealed(path: Path, newest_version: int) -> dict[str, Any]:
+    """Raises ValueError if it is not as it was written. Version 1 has no seal."""
+    stored = json.loads(path.read_bytes())
+    version = stored["format_version"]
+    require(version <= newest_version, f"{path.parent} has format version {version}: upgrade fastbert to read it")
+    if stored.get("seal") != seal(stored) and (version != 1 or "seal" in stored):
+        raise ValueError(f"{path} is damaged")
+    return stored
+
+
 def save_model(folder: Path, model: Any, tokenizer: Any, files: Mapping[str, bytes]) -> None:
     """What `model.save_pretrained` writes. That has Accelerate import DeepSpeed, which takes seconds and prints."""
     model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
@@ -123,14 +133,11 @@ def read_state(folder: Path) -> State:
 def damage(folder: Path) -> str | None:
     """Why the checkpoint cannot be used, if it cannot."""
     try:
-        stored = read_stored(folder)
-        version = stored["format_version"]
-        require(version <= FORMAT_VERSION, f"{folder} has format version {version}: upgrade fastbert to read it")
-        # Version 1 has no seal, which leaves the folder's name and the fields' shape to go by.
-        sealed = stored.get("seal") == seal(stored) or (version == 1 and "seal" not in stored)
+        stored = read_sealed(folder / "state.json", FORMAT_VERSION)
+        # With no seal, the folder's name and the fields' shape are all there is to go by.
         named = not NAME.fullmatch(folder.name) or stored["step"] == step_of(folder)
         counted = all(stored["counters"][name] >= 0 for name in COUNTERS)
-        return damaged_file(folder, stored["crc32"]) if sealed and named and counted else "state.json is damaged"
+        return damaged_file(folder, stored["crc32"]) if named and counted else "state.json is damaged"
     except (FileNotFoundError, NotADirectoryError):
         return "state.json is missing"
     except (ValueError, KeyError, TypeError, AttributeError):

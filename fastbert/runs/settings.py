@@ -12,8 +12,8 @@ FREE_ON_RESUME = frozenset([
 ])  # fmt: skip
 # Runs once guessed these from the data. Today's reader may ask instead, so any answer must do.
 GUESSED = object()
-# For every other setting with a default: the value that stands for it in a run.json that lacks it, which is what runs
-# did before there was such a setting. A new setting needs an entry. A new default never changes one.
+# For every other setting with one default: the value that stands for it in a run.json that lacks it, which is what
+# runs did before there was such a setting. A new setting needs an entry. A new default never changes one.
 FIRST_VALUES: dict[str, Any] = {
     "optimizer": "adamw", "beta1": 0.9, "beta2": 0.999, "eps": 1e-6, "weight_decay": 0.01, "max_grad_norm": 1.0,
     "warmup_steps": None, "final_lr": 0.0, "optimizer_from": None, "dropout": None, "seed": 0,
@@ -22,8 +22,6 @@ FIRST_VALUES: dict[str, Any] = {
     "schedule": "linear", "decay_share": 0.3, "init": "paper", "class_weights": None, "metric": None,
     "label_names": GUESSED, "delimiter": GUESSED, "quoted": GUESSED, "no_label": GUESSED, "choice_label": GUESSED,
 }  # fmt: skip
-# These have no one default, and every run.json has them.
-ALWAYS_RECORDED = frozenset(["model", "data", "task", "train", "dev", "steps", "batch_size", "lr", "seq_len"])
 
 
 @dataclass(kw_only=True)

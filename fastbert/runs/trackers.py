@@ -35,30 +35,26 @@ class TrackedRun(NamedTuple):
 
 @contextlib.contextmanager
 def _wandb(wandb: Any, run: TrackedRun) -> Iterator[Send]:
-    # A service that the program had started is the program's to end.
     with contextlib.ExitStack() as stack:
+        # A service that the program had started is the program's to end.
         if "WANDB_SERVICE" not in os.environ:
             stack.callback(wandb.teardown)
-        tracked = _start_wandb(wandb, run)
+        tracked = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", PROJECT),
+            name=os.environ.get("WANDB_NAME", run.folder.name),
+            id=os.environ.get("WANDB_RUN_ID", run.id),
+            dir=run.folder,
+            config=run.settings,
+            allow_val_change=True,
+            resume="allow",
+            reinit="create_new",
+            # The console's messages quote the user's data.
+            settings=wandb.Settings(console="off", quiet=True, finish_timeout=CLOSING_SECONDS),
+        )
         stack.callback(lambda: tracked.finish(exit_code=0 if run.finished.is_set() else 1))
         # Its own step may not go back, as a resumed run's does.
         tracked.define_metric("*", step_metric="step")
         yield lambda step, values: tracked.log({"step": step, **values})
-
-
-def _start_wandb(wandb: Any, run: TrackedRun) -> Any:
-    return wandb.init(
-        project=os.environ.get("WANDB_PROJECT", PROJECT),
-        name=os.environ.get("WANDB_NAME", run.folder.name),
-        id=os.environ.get("WANDB_RUN_ID", run.id),
-        dir=run.folder,
-        config=run.settings,
-        allow_val_change=True,
-        resume="allow",
-        reinit="create_new",
-        # The console's messages quote the user's data.
-        settings=wandb.Settings(console="off", quiet=True, finish_timeout=CLOSING_SECONDS),
-    )
 
 
 def _mlflow_run(client: Any, run: TrackedRun) -> str:

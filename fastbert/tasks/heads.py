@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastbert.model.loading import saved_head
-from fastbert.tables.labelled.labels import label_key
 from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.read.cells import label_key
 from fastbert.tasks.classify import Classify
 from fastbert.tasks.multilabel import Multilabel
 from fastbert.tasks.regress import Regress

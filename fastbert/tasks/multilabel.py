@@ -40,11 +40,15 @@ class Multilabel(Classify):
 
     @staticmethod
     def balancing_weights(targets: np.ndarray, classes: int) -> np.ndarray:
-        return positive_weights(targets)
+        """For each column, what makes its ones weigh as much as its zeros."""
+        return np.maximum((~targets).sum(0), 1) / np.maximum(targets.sum(0), 1)
 
     @staticmethod
     def loss_sum(outputs: Tensor, batch: Batch) -> Tensor:
-        return logistic_loss_sum(example_logits(outputs, batch), batch.targets)
+        """The mean over labels, summed over examples. A target is 0, or the weight of a 1, or negative in slack."""
+        logits, targets = example_logits(outputs, batch), batch.targets
+        losses = targets.clamp(min=0) * F.softplus(-logits) + (targets == 0) * F.softplus(logits)
+        return losses.sum() / logits.shape[1]
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         names = self.label_names
@@ -73,14 +77,3 @@ class Multilabel(Classify):
                 review.add_mistake(record, labels=wanted, predicted=given, **text_columns(record))
         review.confusions.update({(name, name): count for name, count in review.right.items()})
         return review
-
-
-def positive_weights(targets: np.ndarray) -> np.ndarray:
-    """For each column, what makes its ones weigh as much as its zeros."""
-    return np.maximum((~targets).sum(0), 1) / np.maximum(targets.sum(0), 1)
-
-
-def logistic_loss_sum(logits: Tensor, targets: Tensor) -> Tensor:
-    """The mean over labels, summed over examples. A target is 0, or the weight of a 1, or negative in slack."""
-    losses = targets.clamp(min=0) * F.softplus(-logits) + (targets == 0) * F.softplus(logits)
-    return losses.sum() / logits.shape[1]

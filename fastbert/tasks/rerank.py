@@ -8,16 +8,18 @@ from torch import Tensor
 
 from fastbert.data.examples import Examples
 from fastbert.errors import require
-from fastbert.tables.labelled.labels import NO, PLACEHOLDERS, YES, label_key
+from fastbert.tables.labelled.labels import NO, YES
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts
+from fastbert.tables.read.cells import PLACEHOLDERS, label_key
 from fastbert.tasks.classify import Classify, by_record
 from fastbert.tasks.metrics import correlations
-from fastbert.tasks.multilabel import Multilabel, positive_weights
+from fastbert.tasks.multilabel import Multilabel
 
 
 class Rerank(Classify):
     loss_sum = staticmethod(Multilabel.loss_sum)
+    balancing_weights = staticmethod(Multilabel.balancing_weights)
 
     @property
     def label_names(self) -> list[str]:
@@ -35,10 +37,6 @@ class Rerank(Classify):
 
     def positive_class(self, gold: np.ndarray, source: TaskSource) -> int:
         return 1
-
-    @staticmethod
-    def balancing_weights(targets: np.ndarray, classes: int) -> np.ndarray:
-        return positive_weights(targets)
 
     def answers(self, examples: Examples, outputs: Tensor) -> Iterator[dict[str, Any]]:
         """`score` is the logit, as it was before fine-tuning."""

@@ -11,8 +11,8 @@ from fastbert.data import heldout
 from fastbert.data.heldout import Trained
 from fastbert.data.released_heldout import tenth_by_label
 from fastbert.errors import InputError, require
-from fastbert.tables.labelled.labels import label_key
 from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.read.cells import label_key
 from fastbert.tasks.qa import QA
 from fastbert.tasks.regress import Regress
 from fastbert.tasks.rerank import Rerank

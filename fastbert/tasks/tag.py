@@ -12,9 +12,10 @@ from fastbert.data.examples import Examples
 from fastbert.data.tokenizer import add_prefix_space
 from fastbert.model.batch import IGNORED, Batch
 from fastbert.model.bert import class_loss_sum, encode, token_logits
-from fastbert.tables.labelled.labels import class_names, class_numbers, label_key
+from fastbert.tables.labelled.labels import class_names, class_numbers
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.tagged import Sentence, read_sentences
+from fastbert.tables.read.cells import label_key
 from fastbert.tasks.metrics import TagScheme, match_scores
 from fastbert.tasks.review import NOTHING, Review
 from fastbert.tasks.task import Objective, named_labels
@@ -85,9 +86,8 @@ class Tag(Objective):
             wanted, given = (set(scheme.entities(tags)) for tags in sides)
             if record.spans is not None:
                 # By characters, so that an entity which no words can spell counts as missed.
-                words = record.characters()
                 wanted = {(spelled.get(label_key(kind), kind), start, end) for kind, start, end in record.spans}
-                given = {(kind, words[first][0], words[end - 1][1]) for kind, first, end in given}
+                given = _in_characters(record, given)
             yield record, wanted, given
 
     def scores(self, examples: Examples, outputs: Tensor) -> dict[str, float]:
@@ -110,11 +110,15 @@ class Tag(Objective):
         return review
 
 
+def _in_characters(sentence: Sentence, entities: set[Entity]) -> set[Entity]:
+    words = sentence.characters()
+    return {(kind, words[first][0], words[end - 1][1]) for kind, first, end in entities}
+
+
 def _quoted(sentence: Sentence, entities: set[Entity]) -> list[list[str]]:
     """The text and the type of each, in order."""
     if sentence.spans is None:
-        words = sentence.characters()
-        entities = {(kind, words[first][0], words[end - 1][1]) for kind, first, end in entities}
+        entities = _in_characters(sentence, entities)
     return [[sentence.text[start:end], kind] for kind, start, end in sorted(entities, key=lambda x: (x[1:], x))]
 
 

@@ -127,7 +127,8 @@ class Task:
         self.examples = examples = objective.examples(records, source)
         self.count = len(examples.lengths)
         source.require_examples(self.count)
-        source.count_tokens(examples.inputs, objective.splitter)
+        source.tokens += examples.inputs.text_tokens
+        source.unknown_tokens += int((examples.inputs.ids == objective.splitter.unknown_id).sum())
 
     @property
     def most_tokens(self) -> int:

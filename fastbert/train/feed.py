@@ -6,24 +6,19 @@ Examples are known by number, and a batch is a pure function of its numbers.
 import contextlib
 import math
 import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastbert.iterators import ahead
 from fastbert.model.batch import Batch, Outputs
 from fastbert.progress import Bar
 from fastbert.train.partition import BatchFunction
 from fastbert.train.ranks import Ranks
-
-Item = TypeVar("Item")
-Made = TypeVar("Made")
-AHEAD = 3
 
 
 class BatchSource(Protocol):
@@ -130,18 +125,6 @@ def make_share(
         batch = batch if len(part) else replace(batch, counts=(0,) * len(batch.counts))
         batches.append((batch.rounded_up() if rounded else batch).pinned_for(ranks.device))
     return Share(mine, batches, lengths)
-
-
-def ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Generator[Made, None, None]:
-    """`map`, kept a few items ahead by a thread, which ends when the generator is closed."""
-    waiting: deque[Future[Made]] = deque()
-    with ThreadPoolExecutor(1) as thread:
-        for item in items:
-            waiting.append(thread.submit(make, item))
-            if len(waiting) > AHEAD:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
 
 
 def all_outputs(

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 from fastbert.errors import InputError, require
+from fastbert.iterators import ahead
 from fastbert.model.batch import Outputs
 from fastbert.runs import best, card, checkpoint, record
 from fastbert.runs.folder import RunFolder
 from fastbert.runs.logs import RunLog
 from fastbert.train.engine import started_engine
-from fastbert.train.feed import Share, ahead, fewest_passes, make_share, split_by_tokens
+from fastbert.train.feed import Share, fewest_passes, make_share, split_by_tokens
 from fastbert.train.job import Job
 from fastbert.train.meter import Meter
 from fastbert.train.ranks import Ranks, named_failures

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from fastbert.errors import require
+from fastbert.errors import require, require_below, require_positive
 from fastbert.runs.settings import RunSettings
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
@@ -47,9 +47,9 @@ class EngineSettings:
     """The gradient is clipped to this norm. 0 turns clipping off."""
 
     def __post_init__(self) -> None:
-        self.require_positive("batch_size", "micro_batch_size", "eps")
-        self.require_below(1, "beta1", "beta2")
-        self.require_below(math.inf, "weight_decay", "max_grad_norm")
+        require_positive(self, "batch_size", "micro_batch_size", "eps")
+        require_below(self, 1, "beta1", "beta2")
+        require_below(self, math.inf, "weight_decay", "max_grad_norm")
         require(
             not (self.cuda_graphs is True and self.zero == 3), "--cuda_graphs cannot capture --zero 3: use --zero 2"
         )
@@ -59,24 +59,14 @@ class EngineSettings:
         )
         require(not (self.apex and self.offload), "--apex runs on the GPU only: drop it or --offload")
 
-    def require_positive(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            require(value is None or 0 < value < math.inf, f"--{name} must be above 0, not {value}")
-
-    def require_below(self, limit: float, *names: str) -> None:
-        for name in names:
-            value, below = getattr(self, name), f" and below {limit}" if limit < math.inf else ""
-            require(value is None or 0 <= value < limit, f"--{name} must be at least 0{below}, not {value}")
-
 
 @dataclass(kw_only=True)
 class TrainSettings(RunSettings, EngineSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("lr", "keep_checkpoints", "log_every")
-        self.require_below(math.inf, "warmup_steps", "final_lr", "eval_every", "save_every", "seed")
-        self.require_below(1, "dropout")
+        require_positive(self, "lr", "keep_checkpoints", "log_every")
+        require_below(self, math.inf, "warmup_steps", "final_lr", "eval_every", "save_every", "seed")
+        require_below(self, 1, "dropout")
         require(0 < self.decay_share <= 1, f"--decay_share must be above 0 and at most 1, not {self.decay_share}")
         for name in self.report_to:
             require(name in ("wandb", "mlflow"), f"--report_to {name}: choose from wandb and mlflow")

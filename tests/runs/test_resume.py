@@ -219,7 +219,8 @@ def test_a_setting_that_run_json_lacks_has_the_value_that_the_run_had(command, u
 @pytest.mark.parametrize("kind", [PretrainSettings, FinetuneSettings])
 def test_every_setting_says_what_it_was_before_it_existed(kind):
     names = {field.name for field in dataclasses.fields(kind)}
-    unlisted = names - settings.FREE_ON_RESUME - settings.ALWAYS_RECORDED - settings.FIRST_VALUES.keys()
+    in_every_record = {"model", "data", "task", "train", "dev", "steps", "batch_size", "lr", "seq_len"}
+    unlisted = names - settings.FREE_ON_RESUME - in_every_record - settings.FIRST_VALUES.keys()
     assert not unlisted, "add them to FIRST_VALUES or FREE_ON_RESUME in runs/settings.py"
 
 

@@ -8,9 +8,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -23,6 +21,7 @@ from fastbert.data.corpus.heldout import TextHash
 from fastbert.data.ragged import cumulative
 from fastbert.errors import InputError
 from fastbert.files import write_whole
+from fastbert.iterators import ahead, chunks
 
 PART_CHARACTERS = 2_000_000
 WORKER = "from fastbert.data.corpus.parts import serve; serve()"
@@ -37,15 +36,10 @@ class Part(NamedTuple):
 
 def cut_into_parts(paragraphs: Iterable[str]) -> Iterator[Part]:
     """A document may run on from one part into the next, so no document is too long for memory."""
-    part, characters = Part([], False), 0
-    for paragraph in paragraphs:
-        part.paragraphs.append(paragraph)
-        characters += len(paragraph) + 1
-        if characters >= PART_CHARACTERS:
-            yield part
-            part, characters = Part([], bool(paragraph)), 0
-    if part.paragraphs:
-        yield part
+    follows = False
+    for chunk in chunks(paragraphs, lambda paragraph: len(paragraph) + 1, PART_CHARACTERS):
+        yield Part(chunk, follows)
+        follows = bool(chunk[-1])
 
 
 def write_part(path: Path, part: Part, encoder: Encoder) -> None:
@@ -70,27 +64,21 @@ def write_part(path: Path, part: Part, encoder: Encoder) -> None:
 
 def write_parts(parts: Iterator[tuple[Path, Part]], definition: str, workers: int) -> None:
     """Writes the parts on several processes, reading only a little ahead of them."""
-    ahead = list(islice(parts, 2))
-    if len(ahead) < 2:
-        for path, part in ahead:
+    first = list(islice(parts, 2))
+    if len(first) < 2:
+        for path, part in first:
             write_part(path, part, Encoder(definition))
         return
     own = threading.local()
 
-    def hand_over(path: Path, part: Part) -> None:
+    def hand_over(request: tuple[Path, Part]) -> None:
         if not hasattr(own, "worker"):
             own.worker = _start_worker(processes)
             _ask(own.worker, definition)
-        _ask(own.worker, (path, part))
+        _ask(own.worker, request)
 
-    pending: deque[Future] = deque()
-    with ExitStack() as processes, ThreadPoolExecutor(workers) as pool:
-        for path, part in chain(ahead, parts):
-            pending.append(pool.submit(hand_over, path, part))
-            if len(pending) > 2 * workers:
-                pending.popleft().result()
-        for future in pending:
-            future.result()
+    with ExitStack() as processes:
+        list(ahead(hand_over, chain(first, parts), workers))
 
 
 def _start_worker(processes: ExitStack) -> subprocess.Popen:

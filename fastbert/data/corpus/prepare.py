@@ -37,6 +37,7 @@ from fastbert.data.tokenizer import (
 )
 from fastbert.errors import require
 from fastbert.files import lock, remove_drafts, user_path, write_json
+from fastbert.iterators import chunks
 from fastbert.progress import Bar
 
 log = logging.getLogger(__name__)
@@ -84,19 +85,6 @@ class FileGroup:
 
     def is_tokenized(self) -> bool:
         return self.receipt.exists() and all(part.exists() for part in self.parts())
-
-
-def group_files(files: Sequence[Prose]) -> Iterator[list[Prose]]:
-    group: list[Prose] = []
-    size = 0
-    for file in files:
-        group.append(file)
-        size += file.size
-        if size >= GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def cores_a_rank(group_count: int) -> int:
@@ -193,7 +181,8 @@ class Preparation:
         """Writes this rank's missing parts, and returns the groups of all ranks."""
         definition = prose_definition(self.tokenizer)
         tokenizer_hash = hashlib.sha256(definition.encode()).hexdigest()
-        groups = [FileGroup(files, self.work_file(files, tokenizer_hash)) for files in group_files(self.files)]
+        grouped = chunks(self.files, lambda file: file.size, GROUP_BYTES)
+        groups = [FileGroup(files, self.work_file(files, tokenizer_hash)) for files in grouped]
         mine = groups[self.rank :: self.ranks]
         if any(group.part(0).exists() for group in mine):
             log.info("Picking up from an earlier run")

@@ -5,16 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastbert.errors import InputError
 from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.settings import LabelSettings, TextSettings
 from fastbert.tables.read.cells import label_key
 from fastbert.tables.read.sources import Source
-
-if TYPE_CHECKING:
-    from fastbert.data.inputs import Inputs, Splitter
 
 
 class TaskSource(Source):
@@ -58,10 +55,6 @@ class TaskSource(Source):
     @property
     def known_labels(self) -> set[str]:
         return set(map(label_key, [*self.model_labels, *self.label_names]))
-
-    def count_tokens(self, inputs: "Inputs", splitter: "Splitter") -> None:
-        self.tokens += inputs.text_tokens
-        self.unknown_tokens += int((inputs.ids == splitter.unknown_id).sum())
 
     def report(self) -> None:
         from fastbert.data.tokenizer import warn_of_unknown

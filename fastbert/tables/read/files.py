@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -15,6 +14,7 @@ from xopen import xopen
 
 from fastbert.errors import InputError, first_line, require
 from fastbert.files import user_path
+from fastbert.iterators import chunks
 
 LONGEST_LINE = 20_000_000
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
@@ -67,12 +67,7 @@ def extension(path: Path) -> str:
 
 def take_sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
     """The first items: fewer of them, if they are huge."""
-    sample, total = [], 0
-    for item in islice(items, SAMPLE_ROWS):
-        sample.append(item)
-        if (total := total + size(item)) > LONGEST_LINE:
-            break
-    return sample
+    return next(chunks(items, size, LONGEST_LINE, SAMPLE_ROWS), [])
 
 
 @contextmanager
