@@ -112,6 +112,9 @@ class MaskedLMHead(DropIn):
             shown = encoded.shown | read
             logits = shown.pad(bert.masked_lm_logits(self, encoded.at(shown)))
             return encoded, None if labels is None else _mean_loss(read.pack(logits), read.pack(labels)), logits
+        if not len(read):
+            # A loss of 0 could not show that the weights have changed before the logits are read.
+            return self.predict(call | {"output_logits": True}, labels, first)
         rows, targets = encoded.at(read), read.pack(labels)
         if resolve(self, family_of(self).masked_lm[-1]) in called:
             return encoded, _mean_loss(bert.masked_lm_logits(self, rows), targets), None

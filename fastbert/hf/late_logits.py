@@ -58,9 +58,8 @@ class LateLogits:
 def _witness(model: Any, loss: Tensor) -> Tensor:
     """The loss, and the decoder's first row: a shift of all its rows would change the logits and not the loss."""
     decoder = resolve(model, family_of(model).masked_lm[-1])
-    return torch.cat(
-        [values.detach().reshape(-1) for values in (loss, *(weight[0] for weight in decoder.parameters()))]
-    )
+    first_rows = [weight[:1] for weight in decoder.parameters()]
+    return torch.cat([values.detach().reshape(-1) for values in (loss, *first_rows)])
 
 
 @cache

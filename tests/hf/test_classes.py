@@ -166,7 +166,7 @@ def test_signature_positional_arguments_and_tuples(name):
 def test_no_masked_token_gives_zero_loss_and_gradients(backend):
     inputs = batch("BertForMaskedLM") | {"labels": torch.full((4, 7), -100, device=DEVICE)}
     found = results(pair("BertForMaskedLM", num_hidden_layers=1)[1], inputs | {"num_items_in_batch": 0})
-    assert len(found) > 20 and not any(value.any() for value in found.values())
+    assert len(found) > 20 and not any(value.any() for name, value in found.items() if name != "logits")
 
 
 @bert_classes

@@ -85,6 +85,13 @@ def test_after_a_change_to_any_one_weight_the_logits_are_right_or_refused(edit):
     assert "cls.predictions.bias" in refused and len(refused) > 15
 
 
+def test_with_no_labels_the_logits_are_those_of_the_call():
+    (stock, fused), inputs = pair(NAME), batch(NAME)
+    output = fused(**inputs | {"labels": torch.full_like(inputs["labels"], -100)})
+    fused.bert.encoder.layer[0].output.dense.weight.data.neg_()
+    torch.testing.assert_close(output.logits, stock(**inputs).logits, rtol=1e-4, atol=1e-5)
+
+
 def test_with_dropout_the_logits_can_be_read_after_backward(backend):
     output = pair(NAME, hidden_dropout_prob=0.2, num_hidden_layers=1)[1](**batch(NAME))
     output.loss.div_(2).backward()
