@@ -27,7 +27,8 @@ Timings = dict[str, float | str]
 # Tuning takes about a minute and may gain a twentieth.
 REPAYING_SECONDS = 20 * 60
 ROUNDS = 25
-# The host's time for a training step of BERT-base, over its layers. `python -m benchmarks host` measures it.
+# The host's time for a training step of BERT-base, over its layers: the slower of those that `python -m benchmarks
+# host` has measured.
 LAYER_HOST_SECONDS = 6e-4
 # A step's host has more to do than its layers: the embeddings, the heads and the optimizer.
 HOST_MARGIN = 1.5

@@ -149,7 +149,8 @@ def test_a_matmul_that_adds_its_parts_in_bf16_fails_no_kernel(new_start, monkeyp
     whole = torch.mm
 
     def in_parts(left, right, out=None):
-        if left.shape[1] < 1000 or not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+        may_round = torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        if out is None or left.shape[1] < 1000 or not may_round:
             return whole(left, right, out=out)
         return out.copy_(sum(map(whole, left.chunk(64, 1), right.chunk(64))))
 

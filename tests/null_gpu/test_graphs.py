@@ -85,7 +85,9 @@ def test_fault_an_input_whose_memory_went_to_another():
 
 
 def test_fault_an_input_that_was_freed():
-    inputs = [torch.ones(2**23, device="cuda")]
+    # In a segment that an earlier test has left, the input could not be given back alone.
+    torch.cuda.empty_cache()
+    inputs = [torch.ones(2**26, device="cuda")]
     graph, _ = capture(lambda: inputs[0].sum())
     inputs.clear()
     torch.cuda.empty_cache()

@@ -149,7 +149,8 @@ def test_a_faulty_graph_is_never_trusted_and_the_run_goes_on(fault, monkeypatch,
         assert_same(*figures)
     reason = "its capture failed" if fault is wait_for_the_device else "a replay gave other values"
     assert caplog.text.count(f"training runs without CUDA graphs from here on, since {reason}") == 1
-    assert not captured.pass_graphs.graphs and trusted(captured.update_graphs)
+    # A stale first input is the optimizer's rate too.
+    assert not captured.pass_graphs.graphs and bool(trusted(captured.update_graphs)) == (fault is not stale_input)
 
 
 def test_a_frozen_rate_is_caught_although_the_rate_was_flat_at_the_check(monkeypatch, caplog):

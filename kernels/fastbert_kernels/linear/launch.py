@@ -73,7 +73,8 @@ def _matmul(
     kernel: Any, tiling: Tiling, vector: Tensor, left: Tensor, weight: Tensor, wide: tuple[Any, ...], slope: bool
 ) -> None:
     """`wide` are the kernel's [tokens, width] matrices, of which all but the first may be None."""
-    if is_traced(left):
+    # A descriptor needs memory, and at least one row.
+    if is_traced(left) or not left.shape[0]:
         return
     assert tiling.fused
     ((rows, columns, *_), step, _, descriptors), (count, depth), width = tiling.fused, left.shape, tiling.sums_shape[2]
