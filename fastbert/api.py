@@ -114,7 +114,7 @@ def pretrain(settings: PretrainSettings) -> dict[str, float]:
         contents["data"] = [corpus.fingerprint for corpus in corpora]
         tokenizer = setup.tokenizer_to_save(settings.model, corpora[0], model.config, settings.seq_len)
         probe = Probe(training, settings.steps, settings.batch_size, PROBED_MASKED)
-        job = loop.Job(model, tokenizer, training, heldout, settings.steps, settings.seq_len, contents, probe)
+        job = loop.Job(model, tokenizer, training, heldout, settings.steps, settings.seq_len, contents, probe, probe)
         job.files = {} if settings.model in SIZES else handed_on(settings.model, model.config, "masked")
         if settings.recipe and settings.dropout == 0 and settings.model in SIZES:
             setup.save_usual_dropout(model)
@@ -191,8 +191,9 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         steps = settings.steps or settings.epochs * epoch
         resolved: Any = replace(settings.for_epochs_of(epoch), train=train_name, dev=dev_name)
         contents |= {"train": fingerprint, "dev": dev.fingerprint() if dev else split}
-        probe = Probe(training.without_heavy_classes(), steps, resolved.batch_size, PROBED, training.outliers())
-        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents, probe)
+        probed = steps, resolved.batch_size, PROBED, training.outliers()
+        probes = Probe(training, *probed), Probe(training.without_heavy_classes(), *probed)
+        job = loop.Job(model, tokenizer, training, heldout, steps, training.most_tokens, contents, *probes)
         job.files = handed_on(settings.model, model.config, "kept" if head_kept else "new")
         job.windows = training.examples.most_windows
         if heldout:

@@ -24,6 +24,9 @@ class Job:
     contents: dict[str, Any]
     """For each setting that is a path, a fingerprint of what it holds."""
     probe: Probe
+    """Gives the loss before training."""
+    later_probe: Probe
+    """Gives the loss that is held against that. It may count the same examples more leniently."""
     review: Callable[[dict[str, float], Outputs, Path, bool], dict[str, Any]] | None = None
     """From a model's held-out scores and outputs, describes it in a folder, and aloud if asked. Returns the results."""
     selection: best.Selection | None = None

@@ -77,7 +77,7 @@ class Loop:
         self.engine = cleanup.enter_context(starting)
         self.weights = Weights(job, self.engine)
         if self.start.first_loss is None:
-            self.start.first_loss = self.weights.training_loss()
+            self.start.first_loss = self.weights.first_loss()
         self.first_loss = self.start.first_loss
         if resumed:
             self.weights.load(resumed / "model")

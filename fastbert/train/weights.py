@@ -62,10 +62,11 @@ class Weights:
         """On the held-out data."""
         return self._scored(self.job.heldout)
 
-    def training_loss(self) -> float:
+    def first_loss(self) -> float:
         return self._scored(self.job.probe)[0]["loss"]
 
     def ruin(self, first_loss: float) -> str | None:
         """How they are far worse than at first, if they are. A held-out loss cannot tell, as overfitting raises it."""
-        ruined = (loss := self.training_loss()) > RUIN_FACTOR * first_loss + RUIN_MARGIN
+        loss = self._scored(self.job.later_probe)[0]["loss"]
+        ruined = loss > RUIN_FACTOR * first_loss + RUIN_MARGIN
         return f"the loss on its own training examples went from {first_loss:.3g} to {loss:.3g}" if ruined else None

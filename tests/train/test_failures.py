@@ -102,6 +102,16 @@ def test_missing_a_rare_class_of_great_weight_is_no_failure(start, tmp_path):
     assert fastbert.predict(model=tmp_path / "model", data=["the line"])[0]["scores"]["rare"] < 0.03
 
 
+def test_balancing_a_model_that_was_trained_without_is_no_failure(start, tmp_path):
+    rows = [{"text": "the line", "labels": [f"label {n % 40}"]} for n in range(40)]
+    flags = {"task": "multilabel", "train": rows, "dev": "none", "seq_len": 8, "batch_size": 40, "lr": 0.03}
+    fastbert.finetune(model=start, output=tmp_path / "plain", steps=20, **flags)
+    fastbert.finetune(
+        model=tmp_path / "plain/model", output=tmp_path / "run", steps=30, class_weights="balanced", **flags
+    )
+    assert fastbert.predict(model=tmp_path / "run/model", data=["the line"])[0]["scores"]["label 0"] > 0.4
+
+
 def test_a_model_that_follows_one_rare_large_number_is_no_failure(start, tmp_path):
     rows = [{"text": "the line", "label": 0.0}] * 3000
     rows[np.random.default_rng([0, 0]).permutation(len(rows))[-1]] = {"text": "the line", "label": 1e4}

@@ -1,4 +1,4 @@
-"""A prepared corpus, memory-mapped and checked for damage. docs/data.md describes the format."""
+"""A prepared corpus, memory-mapped and checked for damage. docs/formats.md describes the format."""
 
 import hashlib
 import json
