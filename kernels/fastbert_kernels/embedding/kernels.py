@@ -25,7 +25,7 @@ def embedding_forward_kernel(
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live, columns = rows < count, row_columns(Out, COLUMNS)
+    live, columns = rows < count, row_columns(Out.dtype.element_ty, COLUMNS)
     x = _look_up(Words, WordIds, Keys, rows, live, words, 0, padding_id, columns, WIDTH)
     if TypeIds is not None:
         x += _look_up(Types, TypeIds, Keys + count + count, rows, live, types, words + positions, -1, columns, WIDTH)

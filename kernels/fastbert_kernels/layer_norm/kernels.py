@@ -5,12 +5,12 @@ from fastbert_kernels.language import tl, triton
 
 
 @triton.jit
-def row_columns(Widest, COLUMNS: tl.constexpr):
-    """[1, COLUMNS], of which a thread takes 16 bytes of the widest matrix at a time.
+def row_columns(widest: tl.constexpr, COLUMNS: tl.constexpr):
+    """[1, COLUMNS], of which a thread takes 16 bytes of the widest type at a time.
 
     Under autocast Triton would go by the narrowest, and each fp32 load would then use half of every sector.
     """
-    return tl.max_contiguous(tl.arange(0, COLUMNS), 128 // Widest.dtype.element_ty.primitive_bitwidth)[None, :]
+    return tl.max_contiguous(tl.arange(0, COLUMNS), 128 // widest.primitive_bitwidth)[None, :]
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def layer_norm_forward_kernel(
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live, columns = rows < count, row_columns(Out, COLUMNS)
+    live, columns = rows < count, row_columns(Out.dtype.element_ty, COLUMNS)
     x = load_rows(X, rows, live, columns, WIDTH)
     if XBias is not None:
         x += load_vector(XBias, columns, WIDTH)
@@ -75,7 +75,7 @@ def layer_norm_backward_kernel(
 ):  # fmt: skip
     """GradSum is the residual's gradient. Partials is [3, programs, WIDTH]: weight, bias and x's bias."""
     program, programs = tl.program_id(0), tl.num_programs(0)
-    columns = row_columns(Grad, COLUMNS)
+    columns = row_columns(Grad.dtype.element_ty, COLUMNS)
     weight = load_vector(Weight, columns, WIDTH)
     grad_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     grad_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
