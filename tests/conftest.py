@@ -48,6 +48,12 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A model that a test makes is then the same, whatever ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def nullgpu():
     """The null GPU's counters of launches and waits. A real card has none."""

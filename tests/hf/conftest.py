@@ -3,7 +3,6 @@ import warnings
 from unittest import mock
 
 import pytest
-import torch
 
 from fastbert import SlowPathWarning
 from tests import DEVICE
@@ -12,7 +11,6 @@ from tests import DEVICE
 @pytest.fixture(autouse=True)
 def no_unexpected_slow_path():
     """transformers' own code would pass every comparison with itself."""
-    torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", SlowPathWarning)
         yield

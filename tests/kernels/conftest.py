@@ -9,7 +9,6 @@ BAND = 256
 @pytest.fixture(autouse=True)
 def kernels(monkeypatch):
     monkeypatch.setenv("FASTBERT_BACKEND", "triton")
-    torch.manual_seed(0)
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])

@@ -147,7 +147,11 @@ def test_a_reranker_keeps_its_logit_its_loss_and_its_tokenizers_limit(bert, tmp_
     assert start("classify", folder, rows, label_names=["0", "1"])[0].config.num_labels == 2
     run = tmp_path / "run"
     scores = finetune(task="classify", model=folder, train=rows, dev=rows, output=run, steps=1, lr=1e-9, seq_len=8)
-    assert evaluate(model=run / "model", data=rows) == pytest.approx(scores)
+    again = evaluate(model=run / "model", data=rows)
+    # Untrained logits nearly agree, so a correlation magnifies their last bit by their size over their spread.
+    last_bit = torch.finfo(torch.float32).eps * before.abs().max() / before.std()
+    assert again.pop("pearson") == pytest.approx(scores.pop("pearson"), abs=last_bit.item())
+    assert again == pytest.approx(scores)
     assert [x["score"] for x in predict(model=run / "model", data=rows)] == pytest.approx(before.tolist(), abs=1e-5)
     assert AutoTokenizer.from_pretrained(run / "model").model_max_length == 64
     short, long = predict(model=run / "model", data=[("who", "cat " * count) for count in (4, 9)])
@@ -186,7 +190,9 @@ def test_windows_find_what_cutting_misses_and_are_remembered(tuned, tmp_path):
     flags = {"task": "multilabel", "model": model, "train": rows, "dev": rows, "seq_len": 10, "steps": 1, "lr": 1e-9}
     scores = finetune(**flags, stride=8, output=tmp_path)
     assert scores["accuracy"] == 1
-    assert evaluate(model=tmp_path / "model", data=rows, micro_batch_size=2) == pytest.approx(scores)
+    # Other batches round the loss differently.
+    expected = scores | {"loss": pytest.approx(scores["loss"])}
+    assert evaluate(model=tmp_path / "model", data=rows, micro_batch_size=2) == expected
 
 
 def test_the_loss_over_windows_is_that_of_their_log_mean_exp(bert):
