@@ -16,7 +16,7 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "quality": (quality.Quality, "count steps and seconds to a held-out loss, for each recipe"),
     "curves": (curves.Curves, "draw held-out loss against seconds, beside transformers on the same batches"),
     "check": (check.Check, "test and measure a GPU in one run"),
-    "report": (commands.Report, "turn result files into docs/performance.md and the README's headline"),
+    "report": (commands.Report, "turn result files into benchmarks/RESULTS.md and the README's headline"),
 }
 
 

@@ -220,7 +220,7 @@ class Data(ResultSettings):
 
 @dataclass(kw_only=True)
 class Report:
-    """Rewrite the tables and charts of docs/performance.md, and the README's headline, from benchmarks/results."""
+    """Rewrite the tables and charts of benchmarks/RESULTS.md, and the README's headline, from benchmarks/results."""
 
     root: str | None = None
     """The checkout to read and rewrite. By default this one."""

@@ -1,4 +1,4 @@
-"""The rivals in docs/fine-tuning.md: `fastbert finetune`, `predict` and `embed`, written with transformers alone.
+"""The rivals in benchmarks/RESULTS.md: `fastbert finetune`, `predict` and `embed`, written with transformers alone.
 
     python -m benchmarks.finetune_baseline loop|trainer FLAGS OF finetune
     python -m benchmarks.finetune_baseline pipeline|sentence-transformers FLAGS OF predict OR embed

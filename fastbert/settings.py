@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from fastbert.data.settings import ExampleSettings, Split
 from fastbert.errors import require, require_positive
-from fastbert.tables.labelled.settings import LabelSettings, TextSettings
+from fastbert.tables.settings import LabelSettings, TextSettings
 from fastbert.train.settings import GraphChoice, Precision, TrainSettings
 
 # From Devlin et al. (2018), section 4, and the lengths from their code.

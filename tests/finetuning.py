@@ -9,8 +9,8 @@ import torch
 from transformers import BertConfig, BertForPreTraining, BertTokenizer
 
 import fastbert
-from fastbert.tables.labelled.settings import LabelSettings, TextSettings
 from fastbert.tables.labelled.source import TaskSource
+from fastbert.tables.settings import LabelSettings, TextSettings
 from fastbert.tasks.setup import OBJECTIVES, start_training
 from tests import labelled_files as files
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fastbert.errors import InputError, require
+from fastbert.errors import require
+from fastbert.tables.settings import TableSettings
 
 Split = Literal["train", "heldout", "all"]
 Format = Literal[
@@ -12,7 +13,6 @@ Format = Literal[
 ]  # fmt: skip
 
 SHORTEST_ROW = 8
-DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": ""}
 
 
 @dataclass(kw_only=True)
@@ -32,29 +32,6 @@ class ExampleSettings:
         require(self.seq_len >= SHORTEST_ROW, f"--seq_len must be at least {SHORTEST_ROW}, not {self.seq_len}")
         require(0 < self.mask_rate < 1, f"--mask_rate must lie between 0 and 1, such as 0.15, not {self.mask_rate}")
         require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2^63 - 1, not {self.seed}")
-
-
-@dataclass(kw_only=True)
-class TableSettings:
-    header: bool | None = None
-    """Whether a CSV or TSV file has a row of column names. Needed only where the file leaves it in doubt."""
-    delimiter: str | None = None
-    """What divides its cells: tab, comma, semicolon, bar, any one character, or none for one text a row."""
-    quoted: bool | None = None
-    """Whether double quotes enclose cells, as spreadsheets write them. With false they are part of the text."""
-    encoding: str = "utf-8"
-    """The encoding of files that have no byte-order mark, such as gbk, big5 or cp1252."""
-
-    def __post_init__(self) -> None:
-        mark = self.delimiter
-        require(
-            mark is None or mark in DELIMITERS or (len(mark) == 1 and mark not in '"\r\n'),
-            f"--delimiter must be tab, comma, semicolon, bar, none or one character, not {mark!r}",
-        )
-        try:
-            "".encode(self.encoding)
-        except (LookupError, ValueError):
-            raise InputError(f"--encoding {self.encoding} is unknown: try gbk, big5 or cp1252") from None
 
 
 @dataclass(kw_only=True)

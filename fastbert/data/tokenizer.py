@@ -27,7 +27,6 @@ DESCRIPTIONS = ("tokenizer.json", "tokenizer_config.json")
 OTHER_VOCABULARIES = ("vocab.json", "sentencepiece.bpe.model")
 GAP = re.compile(r"\[no token \d+\]")
 CHARACTER_COVERAGE = 0.9995
-WORRYING_UNKNOWN_SHARE = 0.05
 
 
 def load_tokenizer(name_or_path: str | Path, cased: bool | None = None) -> PreTrainedTokenizerBase:
@@ -177,17 +176,6 @@ def add_prefix_space(backend: Tokenizer) -> bool:
     if is_byte_level := isinstance(backend.pre_tokenizer, ByteLevel):
         backend.pre_tokenizer.add_prefix_space = True
     return is_byte_level
-
-
-def warn_of_unknown(unknown: int, tokens: int, where: object) -> None:
-    """Says so if many of the `tokens` of a text, which `where` names, are the unknown token."""
-    if unknown > WORRYING_UNKNOWN_SHARE * tokens:
-        log.warning(
-            "Warning: %.0f%% of the tokens of %s are unknown ([UNK]): the tokenizer does not suit this text. "
-            "Choose one for its language and casing, or check --encoding",
-            100 * unknown / tokens,
-            where,
-        )
 
 
 def train_vocabulary(texts: Callable[[], Iterable[str]], size: int, cased: bool) -> list[str]:

@@ -15,12 +15,13 @@ from fastbert.data.sampling.documents import Documents
 from fastbert.data.sampling.seen import note_corpora, seen_documents
 from fastbert.data.sampling.stream import ExampleStream
 from fastbert.data.settings import ExampleSettings, Split
-from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_difference, warn_of_unknown
+from fastbert.data.tokenizer import load_tokenizer, marks_segments, tokenizer_difference
 from fastbert.errors import InputError, require
 from fastbert.model import loading
 from fastbert.model.initialization import start_from_neighbours
 from fastbert.model.randomness import own_random_numbers
 from fastbert.tables.labelled.options import Options
+from fastbert.tables.read.sources import warn_of_unknown
 from fastbert.tasks.pretraining import Scoring, Training
 from fastbert.tasks.setup import Start, has_trained_nsp, model_fingerprint
 from fastbert.tasks.tokenizing import tokenize_as_trained, tokenizer_fingerprint

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Encoding
 
-from fastbert.data.corpus.words import HAN
 from fastbert.data.examples import Examples
 from fastbert.data.inputs import Segments, Splitter, window_starts
 from fastbert.data.ragged import cumulative
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.tagged import Sentence
+from fastbert.tables.read.cells import HAN
 
 # Chinese, Japanese and Thai, with their punctuation.
 NEEDS_NO_SPACE = f"[{HAN}\u3001-\u30ff\u0e01-\u0e5b\uff01-\uff0f\uff1a-\uff20]"

@@ -7,10 +7,10 @@ import pandas
 import pyarrow
 import pytest
 
-from fastbert.data.settings import TableSettings
 from fastbert.errors import InputError
 from fastbert.tables.read.sources import DEV, TRAIN, Source
 from fastbert.tables.read.table import read_table
+from fastbert.tables.settings import TableSettings
 from tests.data.corpora import write
 
 COLUMNS = {"text": ["a", None, "c"], "label": [1, 0, -1], "tags": [[0], [1, 1], []]}

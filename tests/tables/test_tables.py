@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastbert.data.settings import TableSettings
 from fastbert.errors import InputError
 from fastbert.tables.read import files, structured
 from fastbert.tables.read.sources import Source
 from fastbert.tables.read.table import read_table
+from fastbert.tables.settings import TableSettings
 from tests.data.corpora import write
 
 ROWS = [["Good, the café", "pos"], ['"Bad" he said', "neg"], ["So so; fine", "pos"]]

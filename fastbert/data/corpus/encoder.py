@@ -11,8 +11,9 @@ from tokenizers.models import WordPiece
 from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from fastbert.data.corpus.words import HAN, continues_chinese_word, simplified_han, split_sentences
+from fastbert.data.corpus.words import continues_chinese_word, simplified_han, split_sentences
 from fastbert.data.ragged import cumulative, ranges
+from fastbert.tables.read.cells import HAN
 
 TEXTS_A_CALL = 512
 # These end a word though no space follows: Chinese, and its punctuation.

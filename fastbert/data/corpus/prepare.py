@@ -33,12 +33,12 @@ from fastbert.data.tokenizer import (
     prose_definition,
     train_vocabulary,
     trained_tokenizer,
-    warn_of_unknown,
 )
 from fastbert.errors import require
 from fastbert.files import lock, remove_drafts, user_path, write_json
 from fastbert.iterators import chunks
 from fastbert.progress import Bar
+from fastbert.tables.read.sources import warn_of_unknown
 
 log = logging.getLogger(__name__)
 

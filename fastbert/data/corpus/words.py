@@ -8,8 +8,8 @@ import numpy as np
 import sentencex
 
 from fastbert.data.ragged import cumulative
+from fastbert.tables.read.cells import HAN
 
-HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 IS_HAN = re.compile(f"[{HAN}]")
 CLOSERS = "”’」』）)】"
 HAS_CHINESE = re.compile(f"[{HAN}。]")

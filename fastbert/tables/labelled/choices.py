@@ -6,10 +6,10 @@ from typing import get_args
 
 from fastbert.errors import InputError, require
 from fastbert.tables.labelled.labels import declared_absent
-from fastbert.tables.labelled.settings import ChoiceLabel
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.texts import Texts, read_texts
 from fastbert.tables.read.cells import PLACEHOLDERS, label_key
+from fastbert.tables.settings import ChoiceLabel
 
 OTHER_NUMBERING = {"from_0": "from_1", "from_1": "from_0"}
 

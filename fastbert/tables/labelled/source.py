@@ -9,9 +9,9 @@ from typing import Any
 
 from fastbert.errors import InputError
 from fastbert.tables.labelled.options import Options
-from fastbert.tables.labelled.settings import LabelSettings, TextSettings
 from fastbert.tables.read.cells import label_key
-from fastbert.tables.read.sources import Source
+from fastbert.tables.read.sources import Source, warn_of_unknown
+from fastbert.tables.settings import LabelSettings, TextSettings
 
 
 class TaskSource(Source):
@@ -57,8 +57,6 @@ class TaskSource(Source):
         return set(map(label_key, [*self.model_labels, *self.label_names]))
 
     def report(self) -> None:
-        from fastbert.data.tokenizer import warn_of_unknown
-
         super().report()
         warn_of_unknown(self.unknown_tokens, self.tokens, self.name)
 

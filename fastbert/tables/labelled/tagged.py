@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from fastbert.data.corpus.words import HAN
 from fastbert.errors import InputError, require
 from fastbert.tables.labelled.columns import Columns
 from fastbert.tables.labelled.labels import MARKED_TAG, check_classes, declared_absent, named
@@ -18,7 +17,7 @@ from fastbert.tables.labelled.options import Options
 from fastbert.tables.labelled.source import TaskSource
 from fastbert.tables.labelled.spans import SPAN_COLUMNS, Span, counts_utf16, holds_spans, read_spans, tags_of
 from fastbert.tables.labelled.texts import literal
-from fastbert.tables.read.cells import label_key
+from fastbert.tables.read.cells import HAN, label_key
 from fastbert.tables.read.files import WORKBOOKS, read_lines
 from fastbert.tables.read.table import Row
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastbert.data.settings import DELIMITERS, TableSettings
 from fastbert.errors import InputError
 from fastbert.tables.read.files import LONGEST_LINE, extension, read_lines, take_sample
 from fastbert.tables.read.header import HEADER_WITHIN_ROWS, Names, usual_width
+from fastbert.tables.settings import DELIMITERS, TableSettings
 
 MARKS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma"}
 # Punctuation, as opposed to a delimiter: before a space, inside a number, or between words of an unspaced script.

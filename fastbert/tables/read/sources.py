@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastbert.data.settings import TableSettings
 from fastbert.errors import require
 from fastbert.tables.read.files import ARROW, JSON, PARQUET, extension, files_under, matches
 from fastbert.tables.read.structured import Records, memory_records
+from fastbert.tables.settings import TableSettings
 
+WORRYING_UNKNOWN_SHARE = 0.05
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
@@ -130,3 +131,14 @@ def _split_files(path: Path, splits: Sequence[str]) -> list[Path]:
     subsets = sorted({file.parent.name for file in files if _split_of(file, file.parent)})
     require(len(subsets) < 2, f"{path} holds several subsets ({', '.join(subsets[:10])}): {advice}")
     return files
+
+
+def warn_of_unknown(unknown: int, tokens: int, where: object) -> None:
+    """Says so if many of the `tokens` of a text, which `where` names, are the unknown token."""
+    if unknown > WORRYING_UNKNOWN_SHARE * tokens:
+        log.warning(
+            "Warning: %.0f%% of the tokens of %s are unknown ([UNK]): the tokenizer does not suit this text. "
+            "Choose one for its language and casing, or check --encoding",
+            100 * unknown / tokens,
+            where,
+        )

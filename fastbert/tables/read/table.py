@@ -8,7 +8,6 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastbert.data.settings import TableSettings
 from fastbert.errors import require
 from fastbert.tables.read.cells import plain_name
 from fastbert.tables.read.files import ARROW, JSON, PARQUET, WORKBOOKS, extension, take_sample
@@ -16,6 +15,7 @@ from fastbert.tables.read.header import Names, find_header, usual_width
 from fastbert.tables.read.separated import read_cells
 from fastbert.tables.read.sources import Source
 from fastbert.tables.read.structured import Records, arrow_records, json_records, workbook_cells
+from fastbert.tables.settings import TableSettings
 
 MOST_COLUMNS = 10_000
 
