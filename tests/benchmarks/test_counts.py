@@ -29,7 +29,7 @@ def counted(*arguments):
         (lambda x: torch.zeros_like(x).view(-1), 1),
         (lambda x: torch.neg(x, out=x), 2),
         (lambda x: scale(x, 2.0), 2),
-        (lambda x: double_kernel[(1,)](x, BLOCK=16), 2),
+        (lambda x: double_kernel[(1,)](x, BLOCK=16, num_warps=1), 2),
     ],
 )
 def test_each_operand_counts_once_for_a_read_and_once_for_a_write(work, operands):
