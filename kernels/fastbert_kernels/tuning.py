@@ -127,7 +127,7 @@ ATTENTION_FORWARD: dict[tuple[int, int], list[Offer]] = {
         (Tile(128, 64, 4, 2, 255), (80, 89)),
     ],
     (2, 128): [(Tile(64, 64, 4, 2), (80, 89, 90, 100)), (Tile(64, 32, 4, 2), ANY)],
-    (4, 64): [(Tile(32, 32, 2, 1, 255), (80, 89, 90)), (Tile(32, 32, 4, 1, 255), ANY)],
+    (4, 64): [(Tile(32, 32, 2, 1, 255), (80, 89, 90)), (Tile(32, 32, 4, 2, 255), ANY)],
     (4, 128): [(Tile(16, 32, 8, 1, 255), ANY)],
 }
 ATTENTION_BACKWARD: dict[tuple[int, int], list[Offer]] = {

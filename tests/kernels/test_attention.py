@@ -1,4 +1,4 @@
-from itertools import cycle
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -40,12 +40,12 @@ class WithBias(torch.autograd.Function):
 
 
 def candidates():
-    """Pairs that cover both 16-bit tables. fp32 has one candidate, and for wide heads its only test is here."""
-    for size, dim in [(2, 64), (2, 128), (4, 128)]:
+    """Pairs that cover both tables."""
+    for size, dim in tuning.ATTENTION_FORWARD:
         forwards, backwards = tuning.ATTENTION_FORWARD[size, dim], tuning.ATTENTION_BACKWARD[size, dim]
         dtypes = cycle([torch.bfloat16, torch.float16] if size == 2 else [torch.float32])
-        assert len(forwards) <= len(backwards)
-        for (forward, _), (backward, _), dtype in zip(cycle(forwards), backwards, dtypes):
+        pairs = zip(cycle(forwards), cycle(backwards), dtypes)
+        for (forward, _), (backward, _), dtype in islice(pairs, max(len(forwards), len(backwards))):
             yield pytest.param(dtype, dim, forward, backward, id=f"{dtype} {dim} {forward} and {backward}")
 
 
