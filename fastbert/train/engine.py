@@ -152,8 +152,8 @@ def started_engine(
         return {"card": card, "choices": choices, "graph_tokens": graph_tokens(work)}
 
     measured = recorded if recorded and recorded["card"] == card else ranks.on_leader(measure)
-    # A run that was recorded before this was measured goes on as it began.
-    if measured.get("ranks", ranks.count if measured is recorded else 0) != ranks.count:
+    # A resumed run keeps its plan, unless its number of ranks is known to have changed.
+    if measured is not recorded or measured.get("ranks", ranks.count) != ranks.count:
         traffic_tokens = round(layer_traffic_seconds(model, ranks, plan) / work.token_seconds())
         measured = measured | {"ranks": ranks.count, "traffic_tokens": traffic_tokens}
     with tuning.pinned(measured["choices"]):
